@@ -1,0 +1,102 @@
+"""Many real agents in one process, on TLS connections. Only their runners are stand-ins, whose jobs end on a timer."""
+
+import asyncio
+import os
+import random
+import resource
+import time
+from collections import Counter
+
+from rota._agent import agent
+from rota._agent.owner import Owner, Terms
+from rota._agent.seat import Seat
+from rota._client.client import Client
+from rota._client.invitation import find_pool
+from rota._fetch.arbiter import Arbiter
+from rota._fetch.pools import Memory, Pool
+from rota._fetch.settings import Capacity, PoolTerms, Settings
+from rota._model.records import Ending, Offer
+from rota._runner.tree import lease_clock
+
+from pools import ROTA, call, fresh_home, server_of
+
+CPUS, RUN_S = 4, 40
+
+
+class Timers:
+    containment = "watchdog"
+    starts = Counter()
+    stops = []
+
+    def __init__(self, folder, offer, on_ended, *_):
+        self._on_ended = on_ended
+
+    def start(self, start, *_):
+        self.starts[start.key[:2]] += 1
+        ran_s = random.uniform(0.5, 1.5) * RUN_S
+        asyncio.get_running_loop().call_later(ran_s, self._on_ended, start.key, Ending("exited", 0, ran_s=ran_s))
+
+    def stop(self, key, *_):
+        self.stops.append(key)
+
+    def steps(self):
+        return []
+
+    def renew(self, _):
+        pass
+
+    release = renew
+
+
+def make_agent(home, node):
+    os.makedirs(f"{(folder := home.node_folder(node))}/output")
+    offer, pool = Offer(CPUS, 2**34), Pool("home", PoolTerms(), True, Memory())
+    (arbiter := Arbiter(Capacity(CPUS, 2**34, ()), Settings(), time.time(), random.random)).pools.append(pool)
+    seat, owner = Seat(pool, 0, arbiter, time.time, lambda: None), Owner(Terms())
+    return agent.Agent(home, node, folder, {}, offer, owner, seat, lease_clock, lambda _: (None, None), lambda _: None)
+
+
+async def _play(home, count):
+    async def until(condition):
+        began = time.perf_counter()
+        while not condition():
+            assert time.perf_counter() - began < 600 and not any(each.done() for each in serving)
+            await asyncio.sleep(0.05)
+        return time.perf_counter() - began
+
+    def busy():
+        return sum(len(each.machine.live) for each in agents) / (CPUS * count)
+
+    invited = Client(home, pool := find_pool(call(ROTA, "invite")))
+    agents = [make_agent(home, pool | invited.post("/nodes", name=f"n{number}")) for number in range(count)]
+    serving = [asyncio.create_task(each.stay_connected()) for each in agents]
+    await until(lambda: all(each.machine.welcome for each in agents))
+    client, jobs = Client(home), [{"command": ["true"], "retries": 1, "time_s": 600}] * (CPUS * count)
+    for _ in range(6):
+        await asyncio.to_thread(client.post, "/jobs", jobs=jobs)
+    await until(lambda: busy() > 0.99)
+    await asyncio.sleep(RUN_S / 2)
+    server, samples = server_of(home), []
+    server.cpu_percent()
+    for _ in range(10 * RUN_S // 2):
+        await asyncio.sleep(0.1)
+        samples.append(busy())
+    figures = {"busy": sum(samples) / len(samples), "cpu": server.cpu_percent() / 100, "rss": server.memory_info().rss}
+    server.kill()
+    await until(lambda: not any(each.machine.welcome for each in agents))
+    restart = asyncio.create_task(asyncio.to_thread(call, ROTA, "up"))
+    figures["back_s"] = await until(lambda: all(each.machine.welcome for each in agents))
+    await restart
+    await until(lambda: busy() > 0.99)
+    again = sum(starts > 1 for starts in Timers.starts.values())
+    return figures | {"lost": again + len(Timers.stops) + len(Client(home).get("/history", state="failed")["jobs"])}
+
+
+def measure(count):
+    """Each job takes about 40 s. The server is killed once the first have ended."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    agent.Runners = Timers
+    Timers.starts.clear()
+    with fresh_home() as home:
+        call(ROTA, "up", "--listen", "127.0.0.1:0", "--no-agent")
+        return asyncio.run(_play(home, count))

@@ -1,0 +1,53 @@
+"""Placing by measured load against placing by the books alone, in the lab of `rota simulate desktops`.
+
+Each figure is the mean over the seeds. FLOOR is the ratio if no job ever waited, was slowed or was evicted.
+"""
+
+import argparse
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from statistics import mean
+
+from rota._cli.tables import print_table
+from rota._rules.reading import parse_policy
+from rota._sim import desktops
+from rota._sim.figures import measure
+from rota._sim.lab import OUTSIDE, make_lab
+
+TARGET = 0.6
+
+
+def compare(policy, outside, seed):
+    lab = make_lab(outside=outside, seed=seed)
+    measured, books = (measure("", lab.workload, desktops.replay(lab, policy, each)) for each in (True, False))
+    assert measured.jobs == books.jobs == len(lab.workload.records)
+    return (
+        measured.mean_turnaround_s / books.mean_turnaround_s,
+        mean(each.run_s for each in lab.workload.records) / books.mean_turnaround_s,
+        measured.outside_slowdown - 1,
+        books.outside_slowdown - 1,
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    levels = [name for name, count in OUTSIDE.items() if count]
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--outside", nargs="+", choices=levels, default=levels)
+    parser.add_argument("--policy", type=Path, help="a policy file (default: the default policy)")
+    parser.add_argument("--processes", type=int, default=1)
+    options = parser.parse_args()
+    policy, rows = parse_policy(options.policy.read_text() if options.policy else ""), []
+    with ProcessPoolExecutor(options.processes) as pool:
+        for outside in options.outside:
+            runs = pool.map(partial(compare, policy, outside), range(1, options.seeds + 1))
+            ratios, floors, *slowed = zip(*runs, strict=True)
+            spread, verdict = f"{min(ratios):.2f}-{max(ratios):.2f}", "met" if mean(ratios) <= TARGET else "missed"
+            figures = f"{mean(ratios):.2f}", spread, f"{mean(floors):.2f}", verdict
+            rows.append((outside, *figures, *(f"{mean(each):.1%}" for each in slowed)))
+    print_table(("OUTSIDE", "TURNAROUND", "RANGE", "FLOOR", f"TARGET {TARGET}", "OUTSIDE SLOWED", "BY BOOKS"), rows)
+
+
+if __name__ == "__main__":
+    main()

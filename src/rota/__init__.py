@@ -1,0 +1,20 @@
+"""One queue for the machines a group already has. These names are public, and each is imported on first use."""
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from rota._library.executor import Executor
+    from rota._library.jobs import Client, Job, Node
+    from rota._model.errors import RotaError
+
+__all__ = ["Client", "Executor", "Job", "Node", "RotaError"]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module 'rota' has no attribute {name!r}")
+        module = {"Executor": "_library.executor", "RotaError": "_model.errors"}.get(name, "_library.jobs")
+        return getattr(__import__(f"rota.{module}", fromlist=[name]), name)
+
+    def __dir__():
+        return [*globals(), *__all__]

@@ -1,0 +1,3 @@
+from rota._cli.main import main
+
+main()

@@ -1,0 +1,359 @@
+"""The agent for one pool: carries messages between the server, the state machine and the runners."""
+
+import asyncio
+import logging
+import os
+import random
+from collections import ChainMap
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+import aiohttp
+import msgspec
+from msgspec.structs import replace
+
+from rota._agent.addresses import own_addresses
+from rota._agent.backlog import Reports
+from rota._agent.bearings import BEAT_S, Bearings
+from rota._agent.connection import dial
+from rota._agent.facts import OwnerSigns
+from rota._agent.machine import Discard, Displace, Evict, Machine, Order, Renew, Restore
+from rota._agent.output import KEPT_BYTES, Output
+from rota._agent.owner import Owner
+from rota._agent.runners import Runners
+from rota._agent.seat import Seat
+from rota._agent.sensing.sampler import is_news
+from rota._agent.staging import Staging
+from rota._agent.tuning import Tuner
+from rota._client.client import Client
+from rota._home.home import Home
+from rota._model import credential
+from rota._model.errors import RotaError
+from rota._model.ids import Key
+from rota._model.load import Snapshot
+from rota._model.records import Ending, Offer
+from rota._model.states import Cause
+from rota._protocol import wire
+from rota._runner import tree
+
+log = logging.getLogger("rota.agent")
+
+_LONGEST_BACKOFF_S = 3.0
+_SILENCE_S = 30.0
+"""With no word for this long the connection is taken to be dead, and a new one is tried."""
+_SLOT_WAIT_S = 0.5
+_FINAL_REFUSALS = ("unauthenticated", "forbidden")
+
+
+class Agent:
+    def __init__(
+        self,
+        home: Home,
+        node: dict[str, Any],
+        folder: str,
+        settings: dict[str, Any],
+        offer: Offer,
+        owner: Owner,
+        seat: Seat,
+        now: Callable[[], float],
+        gpu_use: Callable[[Key], tuple[float | None, int | None]],
+        report: Callable[[str | None], None],
+    ) -> None:
+        """`report` hears None when the agent is in the pool, and otherwise why it is not."""
+        self.home = home
+        self.node = node
+        self.report = report
+        self.problem: str | None = None
+        self.at_desk: Callable[[wire.Tenant], Awaitable[str | None]] | None = None
+        """Only the home pool may speak for the machine's owner."""
+        self.seat, self._now, self._gpu_use = seat, now, gpu_use
+        self._bearings = Bearings(home, node, offer.system)
+        self._highest_fd = os.open(f"{folder}/highest-job", os.O_RDWR | os.O_CREAT, 0o600)
+        self._highest_saved = int.from_bytes(os.read(self._highest_fd, 8))
+        self.output, self._tuner = Output(folder, offer.system), Tuner(folder)
+        self._kept_bytes = settings.get("kept_output_bytes", KEPT_BYTES)
+        self.staging = Staging(folder, settings, offer, Client(home, node), self._launch, self._on_ended)
+        self.runners = Runners(folder, offer, self.staging.on_ended, self._say, self._on_reports)
+        self.runners.commons, self.runners.on_ailment = self.staging.commons, self._on_ailment
+        offer = replace(offer, containment=self.runners.containment)
+        self.machine = Machine(offer, tree.boot_id(), self._highest_saved, is_news=is_news)
+        self.machine.owner, self.machine.gate = owner, seat.objection
+        self._link: aiohttp.ClientWebSocketResponse | None = None
+        self._round_trip_s: float | None = None
+        self._programs: dict[int, wire.Define] = {}
+        self._has_news = asyncio.Event()
+
+    async def adopt(self) -> None:
+        def on_adopted(key: Key, user: str, gpus: tuple[str, ...]) -> None:
+            self.machine.on_adopted(key, user, gpus)
+            self.seat.on_adopted(key, self.runners.adopted.pop(key))
+
+        await self.runners.adopt(on_adopted)
+        self._tuner.recall(self.machine.live)
+        self.staging.sweep({*self.machine.live, *self.machine.results})
+        self._evict_native()
+        held = ChainMap[Key, Any](self.machine.live, self.machine.results)
+        self._sweeping = asyncio.create_task(self.output.keep_within(self._kept_bytes, held))
+
+    def _on_ailment(self, ailment: str | None) -> None:
+        self.machine.on_ailment(ailment)
+        self._perform()
+
+    def _evict_native(self) -> None:
+        """What began before the seal: a slot would run whatever more it was handed, and a shell what it was fed."""
+        for key in list(self.machine.live):
+            if self.staging.bars(key):
+                self._stop(key, "evicted", "its node now runs only wasm modules for this pool")
+
+    def on_sample(self, now: float, snapshot: Snapshot, signs: OwnerSigns) -> None:
+        self.machine.on_sample(now, replace(self.seat.view(snapshot), round_trip_s=self._round_trip_s), signs)
+        self._perform()
+        self.runners.on_cpu_load(snapshot.second.busy_per_cpu)
+
+    async def carry_out(self) -> bool:
+        """Passes the machine's orders on, and returns whether the runners have obeyed."""
+        self._perform()
+        return await self.runners.have_obeyed(list(self.machine.live))
+
+    async def change_offer(self, offer: Offer) -> None:
+        """A new connection tells the server."""
+        before = self.machine.offer
+        self.machine.offer = replace(offer, containment=self.runners.containment, addresses=before.addresses)
+        was_sealed, self.staging.offer = self.staging.is_sealed, offer
+        if not was_sealed:
+            self._evict_native()
+        if self.machine.offer != before and self._link is not None:
+            await self._link.close()
+
+    def tell_allowance(self) -> None:
+        for message in self.seat.news():
+            self._say(message)
+
+    def take_back(self, key: Key, what: str, why: str) -> None:
+        if what == "close":
+            self.runners.tell(key, "close")
+            return
+        cause: Cause = "reclaimed" if what == "checkpoint" else "evicted"
+        if self.staging.transfer(key):  # It ends at once, which must not happen in the middle of a review.
+            asyncio.get_running_loop().call_soon(self._stop, key, cause, why)
+        else:
+            self._stop(key, cause, why)
+
+    def _stop(self, key: Key, cause: Cause, why: str | None = None) -> None:
+        if not self.staging.stop(key, cause):
+            self.runners.stop(key, cause, None, why)
+
+    async def stay_connected(self) -> None:
+        backoff_s = 0.0
+        while True:
+            try:
+                async with dial(self.home, self.node, 0.5 + backoff_s) as link:
+                    await self._converse(link)
+                problem = "The server closed the connection."
+            except RotaError as error:
+                if error.code in _FINAL_REFUSALS:
+                    raise
+                problem = str(error)
+            backoff_s = 0.02 if self.machine.welcome else min(backoff_s * 1.3 + 0.02, _LONGEST_BACKOFF_S)
+            self.machine.on_disconnected()
+            self.seat.on_connected(False)
+            self._link = self._round_trip_s = None
+            self.report(problem)
+            longest_s = 0.5 if self.node.get("servers") else 3 if self.node.get("addresses") else 0.2
+            await asyncio.sleep(min(backoff_s, longest_s) * random.uniform(0.5, 1))
+
+    async def evict(self) -> None:
+        """Stop every attempt, and give the server a moment to hear of it."""
+        self.machine.on_leaving()
+        self._has_news.set()
+        for key in list(self.machine.live):
+            self._stop(key, "evicted")
+        while self.machine.live:
+            await asyncio.sleep(0.02)
+        await self.settle()
+
+    async def settle(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(2):
+                while self.machine.results and self.machine.welcome:
+                    await asyncio.sleep(0.02)
+
+    async def _converse(self, link: aiohttp.ClientWebSocketResponse) -> None:
+        self._programs.clear()
+        self._link = link
+        if not self.machine.offer.tasks_only:
+            addresses = own_addresses(link.get_extra_info("sockname"))
+            self.machine.offer = replace(self.machine.offer, addresses=addresses)
+        self.machine.on_connected(self._now())
+        greeting, self.machine.to_server = self.machine.to_server, self.machine.to_server[:1]
+        self.seat.on_connected(True)  # An allowance goes right behind the Hello.
+        self.machine.to_server += [*self.runners.steps(), *greeting[1:]]
+        self._perform()
+        self._bearings.heard_at = tree.lease_clock()
+        tasks = {asyncio.create_task(self._speak(link))}
+        ends = [asyncio.create_task(each) for each in (self._listen(link, tasks), self._bearings.until_another_leads())]
+        try:
+            for task in (await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED))[0]:
+                task.result()
+        finally:
+            for task in (*tasks, *ends):
+                task.cancel()
+
+    async def _listen(self, link: aiohttp.ClientWebSocketResponse, tasks: set[asyncio.Task[None]]) -> None:
+        try:
+            while (frame := await link.receive(_SILENCE_S)).type == aiohttp.WSMsgType.BINARY:
+                self._bearings.heard_at = tree.lease_clock()
+                for message in wire.decode_from_server(frame.data):
+                    if work := self._hear(message):
+                        tasks.add(task := asyncio.create_task(work))
+                        task.add_done_callback(tasks.discard)
+                self.seat.review()
+        except (TimeoutError, msgspec.DecodeError) as error:
+            log.warning("Dropping the connection: %s", str(error) or "the server is silent")
+
+    async def _speak(self, link: aiohttp.ClientWebSocketResponse) -> None:
+        with suppress(OSError, aiohttp.ClientError):
+            while await self._has_news.wait():
+                self._has_news.clear()
+                while frame := self.machine.next_frame(tree.lease_clock()):
+                    await link.send_bytes(wire.encode(frame))
+
+    async def _beat(self, interval_s: float) -> None:
+        while True:
+            self.machine.on_heartbeat(tree.lease_clock())
+            self._has_news.set()
+            await asyncio.sleep(min(interval_s, BEAT_S) if self._bearings.has_standbys else interval_s)
+
+    async def _read(self, read: wire.Read) -> None:
+        self.runners.tell(read.key, "shown", offset=read.offsets[0])
+        if self.staging.is_sealed:  # It has no files of anyone's, only /dev/null.
+            read = replace(read, paths=tuple(None if path is None else b"/dev/null" for path in read.paths))
+        if any(read.paths) and not self.machine.serves(read.user):
+            self._say(wire.Reply(read.request, problem=f"files for {read.user}, who is no longer its guest"))
+            return
+        if read.key not in self.machine.live and self.machine.has_slot_of(read.key[0]):
+            # Only its runner knows when a slot's task begins, and its end may be on its way to the server.
+            self._say(await self.output.answer(replace(read, wait_s=min(read.wait_s, _SLOT_WAIT_S)), lambda: True))
+        else:
+            self._say(await self.output.answer(read, lambda: read.key in self.machine.live))
+
+    async def _hear_owner(self, message: wire.Tenant) -> None:
+        elsewhere = "takes that only from its home pool, or from `rota reclaim` and `rota lend` on the machine"
+        problem = await self.at_desk(message) if self.at_desk else elsewhere
+        self._say(wire.Reply(message.request, problem=problem))
+
+    async def _put_off(self, feed: wire.Feed) -> None:
+        await asyncio.sleep(0.05)
+        self._say(wire.Reply(feed.request))
+
+    def _hear(self, message: wire.FromServer) -> Any:
+        """Returns a coroutine if there is more to do for as long as the connection lasts."""
+        match message:
+            case wire.Define():
+                self._programs[message.job] = message
+                if message.forget is not None:
+                    del self._programs[message.forget]
+            case wire.Whereabouts():
+                self._bearings.on_news(message)
+            case wire.Read():
+                return self._read(message)
+            case wire.Meet(key, index, port):
+                self.runners.tell(key, "meet", index=index, port=port)
+            case wire.Tenant():
+                return self._hear_owner(message)
+            case wire.Feed(request, key) if self.staging.bars(key):
+                self._say(wire.Reply(request, closed=True))
+            case wire.Feed() if self.staging.is_bringing(message.key):
+                return self._put_off(message)
+            case wire.Feed(request, key, offset, data, last, window):
+                self.output.expect(key)
+                text = data.decode("latin-1")
+                if not self.runners.tell(
+                    key, "feed", request=request, offset=offset, data=text, last=last, window=window
+                ):
+                    self._say(wire.Reply(request, closed=True))
+            case _:
+                self.machine.on_message(message)
+                self._perform()
+                if isinstance(message, wire.Pong):
+                    self._round_trip_s = round(tree.lease_clock() - message.sent_at, 6)
+                elif isinstance(message, wire.Welcome):
+                    self.report(None)
+                    return self._beat(message.heartbeat_s)
+        return None
+
+    def _perform(self) -> None:
+        orders, self.machine.to_runners = self.machine.to_runners, []
+        for order in orders:
+            self.seat.on_order(order)
+            match order:
+                case _ if self.staging.takes(order):
+                    pass
+                case wire.Start():
+                    assert self.machine.welcome is not None
+                    self._save_highest_job()
+                    order = replace(order, variables={**order.variables, credential.POOL: self._bearings.for_jobs})
+                    start = order, self.machine.welcome.node, self._programs[order.key[0]]
+                    if order.tuning and (why := self._tuner.apply(order.key, order.tuning, self.machine.offer)):
+                        self._on_ended(order.key, Ending("cannot_start", 126, f"could not start on {start[1]}: {why}"))
+                    elif not self.staging.start(*start):
+                        self.runners.start(*start)
+                case wire.Hand() if not self.staging.bars(order.key):
+                    self.runners.hand(order)
+                case wire.Recall():
+                    self.runners.recall(order)
+                case wire.Taken(key, count):
+                    self.runners.tell(key, "taken", count=count)
+                case Discard(ended):
+                    self.output.discard(ended)
+                    self.runners.release(ended.key)
+                case wire.Stop(key, cause, warning):
+                    self.runners.stop(key, cause, warning)
+                case wire.Suspend(key):
+                    self.runners.suspend(key)
+                case wire.Resume(key):
+                    self.runners.resume(key)
+                case wire.Signal(key, name, main_only, steps_only, step):
+                    self.runners.tell(key, "signal", name=name, main_only=main_only, steps_only=steps_only, step=step)
+                case wire.Retime(key, time_s):
+                    self.runners.tell(key, "retime", time_s=time_s)
+                case Displace(key, how, why, evict_after_s):
+                    self.runners.displace(key, how, why, evict_after_s)
+                case Restore(key):
+                    self.runners.restore(key)
+                case Evict(key, why):
+                    self.runners.stop(key, "reclaimed", None, why)
+                case Renew(at):
+                    self.runners.renew(at)
+        if self.machine.to_server:
+            self._has_news.set()
+
+    def _launch(self, start: wire.Start, define: wire.Define, held: list[Order]) -> None:
+        self.runners.start(start, self.node["name"], define)
+        self.machine.to_runners[:0] = held
+        self._perform()
+
+    def _save_highest_job(self) -> None:
+        """So that a server restored from a backup can be told which ids are taken."""
+        if self.machine.highest_job > self._highest_saved:
+            self._highest_saved = self.machine.highest_job
+            with suppress(OSError):
+                os.pwrite(self._highest_fd, self._highest_saved.to_bytes(8), 0)
+
+    def _on_ended(self, key: Key, ending: Ending) -> None:
+        self._tuner.restore(key)
+        gpu_busy, peak_bytes = self._gpu_use(key)
+        self.seat.on_ended(key, ending)
+        ending = replace(ending, gpu_busy=gpu_busy, peak_gpu_memory_bytes=peak_bytes)
+        self.machine.on_ended(self.output.result(key, ending))
+        self._has_news.set()
+
+    def _on_reports(self, key: Key, first: int, reports: Reports) -> None:
+        self.machine.on_reports(tree.lease_clock(), key, first, reports)
+        self.seat.on_reports(key, reports)
+        self._has_news.set()
+
+    def _say(self, message: wire.FromAgent) -> None:
+        self.machine.to_server.append(message)
+        self._has_news.set()

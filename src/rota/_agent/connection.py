@@ -1,0 +1,66 @@
+"""Dialling out to the server: over TLS, or over the socket of a server in the same home."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+
+import aiohttp
+
+from rota._client import http
+from rota._client.client import addresses_of, describe, unreachable_at, way_to
+from rota._home.addresses import SERVER_NAME
+from rota._home.home import Home, SocketPath
+from rota._model.errors import RotaError
+from rota._protocol import wire
+
+
+@asynccontextmanager
+async def dial(home: Home, node: dict[str, Any], patience_s: float) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
+    headers = {"Authorization": f"Bearer {node['token']}", wire.VERSION_HEADER: str(wire.VERSION)}
+    problems, way = [], way_to(home, node)
+    addresses: list[str | None] = [*addresses_of(way)] or [None]
+    if way.get("servers"):
+        if (leader := await find_leader(addresses_of(way), way["ca"], patience_s)) is None:
+            raise RotaError(f"None of the pool's servers leads, at {', '.join(addresses_of(way))}.", "unreachable")
+        addresses = [leader]
+    for address in addresses:
+        async with AsyncExitStack() as stack:
+            options: dict[str, Any] = {}
+            if address is None:
+                url = "http://rota/api/v1/agent"
+                connector: aiohttp.BaseConnector = aiohttp.UnixConnector(stack.enter_context(SocketPath(home.socket)))
+            else:
+                url = f"https://{address}/api/v1/agent"
+                connector = aiohttp.TCPConnector(ssl=http.tls_context(way["ca"]))
+                options["server_hostname"] = SERVER_NAME
+            session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector, headers=headers))
+            try:
+                async with asyncio.timeout(2 * http.CONNECT_TIMEOUT_S):
+                    link = await session.ws_connect(url, max_msg_size=wire.MAX_FRAME_BYTES, **options)
+            except aiohttp.WSServerHandshakeError as error:
+                raise _refusal(error) from None
+            except (OSError, aiohttp.ClientError) as error:
+                cause = getattr(error, "os_error", None) or error
+                problems.append(
+                    f"{address or home.socket} ({describe(cause) if isinstance(cause, OSError) else cause})"
+                )
+                continue
+            yield link
+            return
+    raise unreachable_at(problems)
+
+
+async def find_leader(addresses: list[str], ca: str, patience_s: float) -> str | None:
+    if (found := await asyncio.to_thread(http.open_first, addresses, ca, patience_s)) is None:
+        return None
+    found[0].close()
+    return found[1]
+
+
+def _refusal(error: aiohttp.WSServerHandshakeError) -> RotaError:
+    """A failed handshake has no body, so the server repeats its refusal in a header."""
+    if error.headers and (refusal := error.headers.get(wire.REFUSAL_HEADER)):
+        return RotaError(**json.loads(refusal))
+    return RotaError(f"The server answered with HTTP status {error.status}.", "unreachable")

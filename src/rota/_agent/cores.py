@@ -1,0 +1,83 @@
+"""Which CPUs each attempt is pinned to, and how much CPU is left for those that yield."""
+
+import random
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from rota._model.ids import Key
+
+_SIBLING_COST = 0.5
+"""Of a busy hardware thread, to the other one of its core."""
+_HEADROOM_CPUS = 0.5
+LEAST_ALLOWANCE = 0.01
+
+
+class Cores:
+    def __init__(self, mask: Iterable[int], sysfs: Path = Path("/sys/devices/system/cpu")) -> None:
+        self.mask = sorted(mask)
+        self._held: dict[Key, list[int]] = {}
+        self.peers = [self]
+        """Those of all the machine's pools."""
+        self._busy = dict.fromkeys(self.mask, 0.0)
+        self._used: set[int] = set()
+        self._core = {cpu: _read(sysfs / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in self.mask}
+        speeds = {cpu: _speed(sysfs / f"cpu{cpu}") for cpu in self.mask}
+        self._slowness = {cpu: round(1 - speed / max(speeds.values()), 1) for cpu, speed in speeds.items()}
+        first = random.randrange(len(self.mask))  # Or all the agents of one host would begin on the same CPU.
+        self._order = self.mask[first:] + self.mask[:first]
+
+    def on_load(self, busy_per_cpu: Sequence[float]) -> None:
+        """In the order of `mask`. The load of our own jobs says nothing of how quiet a CPU is without them."""
+        for cpu, busy in zip(self.mask, busy_per_cpu, strict=True):
+            self._busy[cpu] = min(self._busy[cpu], round(busy, 1)) if cpu in self._used else round(busy, 1)
+        self._used = self._taken()
+
+    def _taken(self) -> set[int]:
+        return {cpu for peer in self.peers for cores in peer._held.values() for cpu in cores}
+
+    def take(self, key: Key, count: int) -> list[int] | None:
+        """Quiet and fast ones first. None if so many are not free, since the kernel shares CPUs out better."""
+        if key in self._held:
+            return self._held[key]
+        taken = self._taken()
+        free = [cpu for cpu in self._order if cpu not in taken]
+        if not 0 < count <= len(free):
+            return None
+        crowd = dict.fromkeys(self._core.values(), 0.0)
+        for cpu, core in self._core.items():
+            crowd[core] += _SIBLING_COST * (1 if cpu in taken else self._busy[cpu])
+        chosen = []
+        for _ in range(count):
+            best = min(free, key=lambda cpu: self._busy[cpu] + crowd[self._core[cpu]] + self._slowness[cpu])
+            free.remove(best)
+            chosen.append(best)
+            crowd[self._core[best]] += _SIBLING_COST
+        self.hold(key, sorted(chosen))
+        return self._held[key]
+
+    def hold(self, key: Key, cores: list[int]) -> None:
+        self._held[key] = cores
+        self._used.update(cores)
+
+    def free(self, key: Key) -> None:
+        self._held.pop(key, None)
+
+
+def next_allowance(part: float, idle_cpus: float, asked_cpus: int) -> float:
+    """The part of their CPUs that yielding jobs may use, so that some CPU always stands idle for the owner.
+
+    With none idle there is no telling how much more the owner wants, so it falls steeply.
+    """
+    part = part / 8 if idle_cpus < _HEADROOM_CPUS / 4 else part + (idle_cpus - _HEADROOM_CPUS) / asked_cpus
+    return min(max(part, LEAST_ALLOWANCE), 1)
+
+
+def _speed(folder: Path) -> int:
+    return int(_read(folder / "cpu_capacity") or _read(folder / "cpufreq/cpuinfo_max_freq") or 1) or 1
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,95 @@
+"""`rota agent`. TERM stops it and leaves jobs running; USR1 evicts them first."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+from contextlib import suppress
+from typing import Any
+
+import uvloop
+
+from rota._agent import privilege
+from rota._agent.hub import Hub
+from rota._client.client import Client, Unreachable
+from rota._home import locks, logs
+from rota._home.home import Home
+from rota._model.errors import RotaError
+
+log = logging.getLogger("rota.agent")
+
+_SERVER_SPAWN_S, _SERVER_START_S = 2.0, 20.0
+_SAVE_S = 2.0
+
+
+def main(home: Home, leaving: bool = False) -> None:
+    """A leaving agent takes no work. It only looks after what its runners already have."""
+    settings = {name: value for name, value in (home.read("agent") or {}).items() if value is not None}
+    if settings.get("system"):
+        privilege.check(home, settings)
+    logs.keep_short(home, "agent")
+    node = home.read("node")
+    if node is None or not (node.get("addresses") or leaving or _is_known(home, node)):
+        node = _enrol(home, settings)
+    try:
+        uvloop.run(_run(home, settings, node, leaving))
+    except RotaError as error:
+        if error.code != "unauthenticated":
+            raise
+        home.delete("node")
+        cure = "a new token and `rota join`" if node.get("addresses") else "`rota up`"
+        raise RotaError(f"{node['name']} is no longer in the pool. Add this machine again with {cure}.") from None
+
+
+def _is_known(home: Home, node: dict[str, Any]) -> bool:
+    """Whether the server of this same home still has the node; its store may have been replaced."""
+    client = Client(home, node)
+    for patience_s in (_SERVER_SPAWN_S, _SERVER_START_S):
+        try:
+            client.persist(lambda: client.get("/status"), for_s=patience_s)
+        except RotaError as error:
+            if not isinstance(error, Unreachable):
+                return error.code != "unauthenticated"
+            if locks.holder(home, "server") is not None:  # If none is starting, the owner must not wait for one.
+                continue
+        break
+    return True
+
+
+def _enrol(home: Home, settings: dict[str, Any]) -> dict[str, Any]:
+    """Join the server of this same home, which may be starting just now."""
+    client = Client(home)
+    request = {"name": settings.get("name"), "hostname": socket.gethostname()}
+    node: dict[str, Any] = client.persist(lambda: client.post("/nodes", **request), notice=log.info)
+    home.write("node", node)
+    return node
+
+
+async def _run(home: Home, settings: dict[str, Any], node: dict[str, Any], leaving: bool) -> None:
+    said: list[str | None] = [""]
+
+    def report(problem: str | None) -> None:
+        if problem != said[0]:
+            said[0] = problem
+            log.info(problem or f"In the pool as {node['name']}.")
+            with suppress(OSError):
+                home.write("agent-status", {"pid": os.getpid(), "problem": problem})
+
+    hub = Hub(home, settings, leaving, report)
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+
+    await hub.begin()
+    signalled = asyncio.create_task(signals.get())
+    await asyncio.wait((hub.refused, signalled), return_when=asyncio.FIRST_COMPLETED)
+    if hub.refused.done():
+        hub.refused.result()
+    if signalled.result() == signal.SIGUSR1:
+        await asyncio.gather(*(agent.evict() for agent in hub.agents.values()))
+    await asyncio.wait([hub.save()], timeout=_SAVE_S)
+    for agent in hub.agents.values():
+        agent.runners.retire_idle()
+    log.info("Stopped.")
+    os._exit(0)  # A thread may be stuck on a hung mount, and nothing here needs cleaning up.

@@ -1,0 +1,208 @@
+"""The node's disk for jobs with files: a cache by digest, and the folders that jobs run in. All of it blocks.
+
+Jobs get copies, and each copy is checked against its digest, so no job can spoil the cache for another.
+"""
+
+import os
+import stat
+import subprocess
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+from weakref import WeakValueDictionary
+
+from rota._client.folders import Damaged, Folder, Parcel, is_unchanged, walk
+from rota._client.transfer import Aborted, Acting, Source, Transfer
+from rota._home.blobs import Blobs
+from rota._model.errors import RotaError
+from rota._model.patterns import Pattern
+from rota._model.trees import Entry, parents, parse_tree
+from rota._model.units import format_size
+from rota._runner.accounts import Account
+
+_LIST = "list.json"
+_FETCH_CURE = "Ask for less with --fetch, or have the job pack its results."
+
+
+class Cache:
+    """Between transfers it holds at most `most_bytes`. What was used longest ago goes first."""
+
+    def __init__(self, folder: str, most_bytes: int) -> None:
+        self.blobs = Blobs(folder)
+        self._most_bytes = most_bytes
+        self._lock = threading.Lock()
+        self._in_use = Counter[str]()
+        self._turns: WeakValueDictionary[str, threading.Semaphore] = WeakValueDictionary()
+        self._has_grown = True
+
+    @contextmanager
+    def holding(
+        self, sizes: dict[str, int | None], job: str, transfer: Transfer, abort: threading.Event
+    ) -> Iterator[None]:
+        """The attempts of one job take turns, so that only the first downloads."""
+        with self._lock:
+            self._in_use.update(sizes.keys())
+            turn = self._turns.setdefault(job, threading.Semaphore())
+        try:
+            while not turn.acquire(timeout=0.1):
+                if abort.is_set():
+                    raise Aborted
+            try:
+                if missing := self.blobs.missing(sizes):
+                    self._has_grown = True
+                    transfer.download({digest: sizes[digest] for digest in missing}, self.blobs)
+            finally:
+                turn.release()
+            yield
+        finally:
+            with self._lock:
+                self._in_use -= Counter(sizes.keys())
+                if self._has_grown:
+                    self._trim()
+
+    def copy(self, entry: Entry, folder: Folder, transfer: Transfer, abort: threading.Event) -> None:
+        source = self.blobs.path(entry.value) if entry.is_file else ""
+        try:
+            folder.put(entry, source, abort)
+        except (Damaged, FileNotFoundError):
+            if not entry.is_file:
+                raise
+            remove([source])
+            transfer.download({entry.value: entry.size or None}, self.blobs)
+            folder.put(entry, source, abort)
+
+    def _trim(self) -> None:
+        found = []
+        with suppress(FileNotFoundError), os.scandir(self.blobs.folder) as files:
+            for each in files:
+                with suppress(FileNotFoundError):
+                    found.append((each.stat().st_mtime, each.stat().st_blocks * 512, each.name))
+        over_bytes = sum(size for _, size, _ in found) - self._most_bytes
+        for _, size, name in sorted(found):
+            if over_bytes > 0 and name[:64] not in self._in_use:
+                os.unlink(f"{self.blobs.folder}/{name}")
+                over_bytes -= size
+        self._has_grown = bool(self._in_use)
+
+
+class Box:
+    """A job's folder, `work`, with rota's own files beside it. It serves one attempt at a time.
+
+    On a `--system` node it is filled once, while only root can enter it. From then on `work` is touched as its user.
+    """
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.work = f"{path}/work"
+        self.module = f"{path}/module.wasm"
+        self.released_at = 0.0
+
+    def fill(
+        self, digest: str | None, module: str | None, cache: Cache, transfer: Transfer, abort: threading.Event
+    ) -> None:
+        """Make it hold just what was sent. After another attempt of the job, only what that changed is copied."""
+        if os.path.islink(self.work) or not os.access(f"{self.work}/.", os.R_OK | os.W_OK):
+            remove([self.work])
+        for place in (self.path, self.work):
+            os.makedirs(place, 0o700, exist_ok=True)
+        if digest is not None and not os.path.exists(f"{self.path}/{_LIST}"):
+            with cache.holding({digest: None}, digest, transfer, abort):
+                cache.copy(Entry(_LIST, "file", digest), Folder(self.path), transfer, abort)
+        sent = self._sent()
+        wanted = [(Folder(self.work), each) for each in self._clear(sent)]
+        if module is not None and not os.path.exists(self.module):  # The program cannot reach this copy.
+            if module not in sent or not sent[module].is_file:
+                raise RotaError("Its module was not sent.")
+            wanted.append((Folder(self.path), sent[module]._replace(path=os.path.basename(self.module))))
+        sizes: dict[str, int | None] = {each.value: each.size for _, each in wanted if each.is_file}
+        self._check_room(
+            sum(each.size for _, each in wanted) + sum(sizes[each] or 0 for each in cache.blobs.missing(sizes))
+        )
+        with cache.holding(sizes, digest or "", transfer, abort):
+            for folder, entry in wanted:
+                cache.copy(entry, folder, transfer, abort)
+
+    def hand_over(self, account: Account) -> None:
+        paths = [f"{self.work}/{path}" for path, _ in walk(self.work, lambda _: True)]
+        for path in (*paths, self.work, *filter(os.path.exists, [self.module])):
+            os.chown(path, account.uid, account.gid, follow_symlinks=False)
+        os.chmod(self.path, 0o711)
+
+    def remove(self) -> None:
+        with suppress(FileNotFoundError):
+            if (found := os.lstat(self.work)).st_uid and not os.geteuid():
+                _empty_as(self.work, found.st_uid, found.st_gid)
+                try:
+                    os.rmdir(self.work)
+                except OSError:
+                    return  # Something of that user's still writes there.
+        remove([self.path])
+
+    def _check_room(self, size_bytes: int) -> None:
+        disk = os.statvfs(self.path)
+        if size_bytes > (free_bytes := disk.f_bavail * disk.f_frsize):
+            raise OSError(0, f"its files need {format_size(size_bytes)}, and the disk has {format_size(free_bytes)}")
+
+    def _sent(self) -> dict[str, Entry]:
+        try:
+            with open(f"{self.path}/{_LIST}", "rb") as file:
+                entries = {each.path: each for each in parse_tree(file.read()).entries}
+        except FileNotFoundError:
+            return {}
+        return {each: Entry(each, "folder") for path in entries for each in parents(path)} | entries
+
+    def _clear(self, sent: dict[str, Entry]) -> list[Entry]:
+        """Remove what is not as it was sent. Returns what is missing then."""
+        missing, unwanted = dict(sent), []
+        for path, status in walk(self.work, lambda path: path in sent and path not in missing):
+            is_usable = status.st_mode & (access := 0o700 if stat.S_ISDIR(status.st_mode) else 0o600) == access
+            if path in sent and is_usable and is_unchanged(sent[path], status, f"{self.work}/{path}"):
+                del missing[path]
+            else:
+                unwanted.append(f"{self.work}/{path}")
+        remove(unwanted)
+        return list(missing.values())
+
+    def results(self, texts: list[str], abort: threading.Event, acting: Acting) -> tuple[str, dict[str, Source]]:
+        """What the job made or changed, of what the patterns name. With nothing to tell, the digest is empty."""
+        sent = self._sent()
+        with acting():
+            return self._gather(sent, [Pattern(each) for each in texts], abort)
+
+    def _gather(
+        self, sent: dict[str, Entry], patterns: list[Pattern], abort: threading.Event
+    ) -> tuple[str, dict[str, Source]]:
+        parcel = Parcel("What --fetch names", _FETCH_CURE)
+        if not stat.S_ISDIR(os.lstat(self.work).st_mode):
+            raise RotaError("The job replaced its own folder.")
+
+        def enters(path: str) -> bool:
+            return os.path.basename(path).lower() != ".git" and any(each.may_match_below(path) for each in patterns)
+
+        for path, status in walk(self.work, enters):
+            place = f"{self.work}/{path}"
+            is_wanted = os.path.basename(path).lower() != ".git" and any(each.matches(path) for each in patterns)
+            if is_wanted and not (path in sent and is_unchanged(sent[path], status, place)):
+                parcel.add(path, place, status)
+        return parcel.seal(abort) if parcel.places or parcel.notes else ("", {})
+
+
+def _empty_as(folder: str, uid: int, gid: int) -> None:
+    as_user: dict[str, Any] = {"user": uid, "group": gid, "extra_groups": [], "env": {"PATH": os.defpath}, "cwd": "/"}
+    for words in (["chmod", "-R", "u+rwx"], ["rm", "-rf"]):
+        subprocess.run([*words, "--", folder], stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL, **as_user)
+
+
+def remove(paths: Iterable[str]) -> None:
+    """`rm` copes with any depth, which `shutil` does not. A job may have left folders that it cannot write in."""
+    for path in paths:
+        try:
+            os.rmdir(path) if stat.S_ISDIR(os.lstat(path).st_mode) else os.unlink(path)
+        except FileNotFoundError:
+            pass
+        except OSError:
+            for words in (["rm", "-rf"], ["chmod", "-R", "u+rwx"], ["rm", "-rf"]):
+                if os.path.isdir(path) and not os.path.islink(path):
+                    subprocess.run([*words, "--", path], capture_output=True)

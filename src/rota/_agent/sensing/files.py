@@ -1,0 +1,39 @@
+"""Reading the kernel's small files, cheaply. One that is missing or unreadable is empty."""
+
+import os
+
+
+def read(path: str) -> bytes:
+    try:
+        fd = os.open(path, os.O_RDONLY)
+    except OSError:
+        return b""
+    try:
+        data = b""
+        while more := os.read(fd, 16384):
+            data += more
+        return data
+    except OSError:
+        return b""
+    finally:
+        os.close(fd)
+
+
+def names(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
+
+
+def number(path: str) -> int | None:
+    try:
+        return int(read(path))
+    except ValueError:
+        return None
+
+
+def field(text: bytes, name: bytes) -> int | None:
+    """The number after that name, at the start of a line."""
+    words = (b"\n" + text).partition(b"\n" + name)[2].split(None, 1)
+    return int(words[0]) if words and words[0].isdigit() else None

@@ -1,0 +1,117 @@
+"""The whole machine's counters and levels, from Linux's /proc and /sys."""
+
+import os
+from typing import NamedTuple
+
+from rota._agent.sensing import cgroups
+from rota._agent.sensing.files import field, number, read
+
+_BIG_PART = 0.75
+"""A core with less of the greatest capacity is little. Cores of one kind differ a bit, by their top clock."""
+
+
+class CpuTimes(NamedTuple):
+    total: float
+    idle: float
+    """With iowait, which by itself may run backwards."""
+    iowait: float = 0
+    stolen: float = 0
+
+
+class Pressure(NamedTuple):
+    total_s: float
+    avg10: float
+
+
+class Shape(NamedTuple):
+    """What seldom changes."""
+
+    cpus: frozenset[int]
+    usable_cpus: int
+    big: frozenset[int] | None = None
+    """None unless the machine has cores of two kinds."""
+    memory_limits: dict[str, int] = {}
+
+
+class Host(NamedTuple):
+    cpus: dict[int, CpuTimes] = {}
+    pressures: dict[str, Pressure] = {}
+    """By their names in `Rates`."""
+    swap_outs: int | None = None
+    load_average: tuple[float, float, float] | None = None
+    memory_bytes: int | None = None
+    memory_available_bytes: int | None = None
+    swap_bytes: int | None = None
+    swap_used_bytes: int | None = None
+
+
+def affinity() -> frozenset[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return frozenset(os.sched_getaffinity(os.getpid()))
+    return frozenset(range(os.cpu_count() or 1))
+
+
+def read_shape(root: str, cpus: frozenset[int]) -> Shape:
+    limits = cgroups.limits(root)
+    big = _big_cpus(root)
+    return Shape(cpus, min(len(cpus), limits.cpus or len(cpus)), big and big & cpus, limits.memory_bytes)
+
+
+def _big_cpus(root: str) -> frozenset[int] | None:
+    folder = f"{root}/sys/devices"
+    if (big := _cpu_list(f"{folder}/cpu_core/cpus")) and _cpu_list(f"{folder}/cpu_atom/cpus"):
+        return big
+    online = _cpu_list(f"{folder}/system/cpu/online")
+    capacities = {cpu: each for cpu in online if (each := number(f"{folder}/system/cpu/cpu{cpu}/cpu_capacity"))}
+    least = _BIG_PART * max(capacities.values(), default=0)
+    big = frozenset(cpu for cpu, capacity in capacities.items() if capacity >= least)
+    return big if len(big) < len(capacities) else None
+
+
+def _cpu_list(path: str) -> frozenset[int]:
+    spans = (span.split(b"-") for span in read(path).replace(b",", b" ").split())
+    return frozenset(cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1))
+
+
+def read_host(root: str, shape: Shape) -> Host:
+    meminfo = read(f"{root}/proc/meminfo")
+    total, available, swap, swap_free = (
+        None if (kib := field(meminfo, name)) is None else kib * 1024
+        for name in (b"MemTotal:", b"MemAvailable:", b"SwapTotal:", b"SwapFree:")
+    )
+    for folder, most in shape.memory_limits.items():
+        total = min(total or most, most)
+        if available is not None:
+            available = max(0, min(available, most - (cgroups.memory_bytes(folder) or 0)))
+    load = read(f"{root}/proc/loadavg").split()
+    return Host(
+        _cpu_times(root, shape.cpus),
+        _pressures(root),
+        0 if swap == 0 else field(read(f"{root}/proc/vmstat"), b"pswpout "),
+        (float(load[0]), float(load[1]), float(load[2])) if load else None,
+        total,
+        available,
+        swap,
+        None if swap is None or swap_free is None else swap - swap_free,
+    )
+
+
+def _cpu_times(root: str, cpus: frozenset[int]) -> dict[int, CpuTimes]:
+    times = {}
+    for line in read(f"{root}/proc/stat").partition(b"\nintr")[0].splitlines()[1:]:
+        name, *words = line.split()
+        if name.startswith(b"cpu") and (cpu := int(name[3:])) in cpus:
+            ticks = [int(word) for word in words[:8]]  # Those after these are within the first two already.
+            times[cpu] = CpuTimes(sum(ticks), ticks[3] + ticks[4], ticks[4], ticks[7])
+    return times
+
+
+def _pressures(root: str) -> dict[str, Pressure]:
+    found = {}
+    for resource in ("cpu", "memory", "io"):
+        for line in read(f"{root}/proc/pressure/{resource}").splitlines():
+            kind, avg10, *_, total = line.split()
+            name = f"{resource}_pressure{'_full' * (kind == b'full')}"
+            found[name] = Pressure(int(total.partition(b"=")[2]) / 1e6, float(avg10.partition(b"=")[2]) / 100)
+    found.pop("cpu_pressure_full", None)
+    return found

@@ -1,0 +1,111 @@
+"""Processes as /proc shows them, and whether they are rota's."""
+
+import os
+import pwd
+import re
+import resource
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from rota._agent.sensing.files import field, names, read
+
+_TICKS_PER_S = os.sysconf("SC_CLK_TCK")
+_PAGE_BYTES = resource.getpagesize()
+_KERNEL_THREAD = 0x200000
+_TAGS = range(16**14, 2 * 16**14)
+"""Runners' ids, which all that they start inherits as its limit on file locks."""
+_ROTA = re.compile(rb"[^\0]*\0(-[^\0]*\0)*(([^\0]*/)?rota\0|[^\0]*from rota\._runner)")
+
+
+class Process(NamedTuple):
+    pid: int
+    started_s: float
+    """Since boot."""
+    parent: int
+    own_s: float
+    reaped_s: float
+    """The CPU time of the children that it has waited for, and theirs."""
+    memory_bytes: int = 0
+    threads: int = 1
+    name: bytes = b""
+    running: bool = False
+    terminal: int = 0
+    cpu: int = 0
+    kernel: bool = False
+
+    @property
+    def id(self) -> tuple[int, float]:
+        """Unlike a pid, never used again."""
+        return self.pid, self.started_s
+
+
+def look(root: str, pid: int) -> Process | None:
+    head, _, tail = read(f"{root}/proc/{pid}/stat").rpartition(b")")
+    if len(words := tail.split()) < 37:
+        return None
+    return Process(
+        pid,
+        int(words[19]) / _TICKS_PER_S,
+        int(words[1]),
+        (int(words[11]) + int(words[12])) / _TICKS_PER_S,
+        (int(words[13]) + int(words[14])) / _TICKS_PER_S,
+        int(words[21]) * _PAGE_BYTES,
+        int(words[17]),
+        head.partition(b"(")[2],
+        words[0] == b"R",
+        int(words[4]),
+        int(words[36]),
+        bool(int(words[6]) & _KERNEL_THREAD),
+    )
+
+
+def children(root: str, process: Process) -> list[int]:
+    folder = f"{root}/proc/{process.pid}/task"
+    threads = names(folder) if process.threads > 1 else [str(process.pid)]
+    return [int(pid) for thread in threads for pid in read(f"{folder}/{thread}/children").split()]
+
+
+def everyone(root: str) -> dict[int, Process]:
+    pids = (int(name) for name in names(f"{root}/proc") if name.isdigit())
+    return {pid: process for pid in pids if (process := look(root, pid))}
+
+
+def lineage(root: str, pid: int) -> Iterator[Process]:
+    """That process, then its parent, and so on."""
+    while pid and (process := look(root, pid)):
+        yield process
+        pid = process.parent
+
+
+def uid_of(root: str, pid: int) -> int | None:
+    try:
+        return os.stat(f"{root}/proc/{pid}").st_uid
+    except OSError:
+        return None
+
+
+@lru_cache(maxsize=1024)
+def account(uid: int) -> str:
+    """This may ask a directory server, and so hang."""
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+def is_tagged(root: str, pid: int) -> bool:
+    """Whether it is a runner of any home, or was started below one. The tag outlives the runner."""
+    return (field(read(f"{root}/proc/{pid}/limits"), b"Max file locks") or 0) in _TAGS
+
+
+def in_a_job(root: str, pid: int) -> bool:
+    return any(is_tagged(root, each.pid) for each in lineage(root, pid))
+
+
+def is_rota(root: str, process: Process) -> bool:
+    """Whether it is one of rota's commands or daemons, or is exiting and may have been."""
+    if process.name.startswith((b"python", b"Python")):
+        command = read(f"{root}/proc/{process.pid}/cmdline")
+        return not command or _ROTA.match(command) is not None
+    return process.name == b"rota"

@@ -1,0 +1,1 @@
+"""The `rota` command. A module is imported only when one of its commands runs."""

@@ -1,0 +1,148 @@
+"""What ends each command's --help. Only --help imports this."""
+
+EXAMPLES = {
+    "run": """
+        rota run --gpus 1 -- python train.py
+        rota run --pty --time 2h -- bash  # a shell on a node
+        rota run --nodes 2 --ranks-per-node 4 -- ./solver  # eight ranks, as for MPI
+        rota run --send . --fetch out -- python fit.py  # with no shared disk
+    """,
+    "submit": """
+        rota submit --cpus 4 --memory 8G --time 2h job.sh
+        rota submit --gpus 1 --array 1-20 -- sh -c 'python train.py --seed $ROTA_TASK_ID'
+        rota submit --each files.txt -- gzip -k  # a task for each line
+        rota submit --after 7 -- python plot.py  # once job 7 has succeeded
+    """,
+    "wait": """
+        rota wait 7 8 && echo both succeeded
+        rota wait --timeout 10m 7_1-5
+    """,
+    "attach": "rota attach 7  # after `rota run --detach`, or Ctrl-\\",
+    "logs": """
+        rota logs -f --tail 20 7  # its last lines, then what follows
+        rota logs --failed 7  # of an array, the tasks that failed
+        rota logs --attempt 1 7_3
+    """,
+    "fetch": "rota fetch 7 --to results",
+    "queue": """
+        rota queue --me
+        rota queue --user ann --state waiting
+    """,
+    "history": "rota history --me --state failed --limit 10",
+    "show": """
+        rota show 7
+        rota show --json 7_3
+    """,
+    "why": "rota why 7",
+    "nodes": "rota nodes",
+    "top": """
+        rota top
+        rota top --once > pool.txt
+    """,
+    "web": """
+        rota web
+        rota web --no-browser --port 8080  # then, from your desk: ssh -L 8080:127.0.0.1:8080 HOST
+    """,
+    "events": "rota events -f --kind job_ended --user ann",
+    "cancel": """
+        rota cancel 7 8_10-20
+        rota cancel --name sweep  # your jobs of that name
+    """,
+    "hold": "rota hold --reason 'the data is wrong' 7",
+    "release": """
+        rota release 7
+        rota release --all  # all of your own
+    """,
+    "requeue": """
+        rota requeue --failed 7  # after a fix
+        rota requeue --hold 7 && rota update 7 --memory 16G && rota release 7
+    """,
+    "signal": "rota signal USR1 7",
+    "update": """
+        rota update 7 --time 4h
+        rota update 7 --max-running 10  # of an array
+    """,
+    "fits": "rota fits --queue gpu",
+    "reserve": """
+        rota reserve --gpus 1 --start 14:00 --for 1h --name demo
+        rota reserve --host '*' --start 'sat 8:00' --for 4h --maintenance
+        rota reserve --delete demo
+    """,
+    "shares": "rota shares",
+    "policy": """
+        rota policy check lab.toml && rota policy reload lab.toml
+        rota policy show --all
+    """,
+    "usage": """
+        rota usage --by node --since 7d
+        rota usage --by account --csv > month.csv
+    """,
+    "simulate": """
+        rota simulate jobs.swf.gz --policy easy,default --html report.html
+        rota simulate sacct.txt --cpus 512 --policy default --policy mine.toml
+        rota simulate history --since 30d --add-nodes 2
+        rota simulate desktops --outside heavy
+        rota simulate pools  # one machine in several pools; it has its own --help
+    """,
+    "simulate pools": """
+        rota simulate pools --example > mine.toml
+        rota simulate pools mine.toml
+    """,
+    "up": """
+        rota up --listen --guests  # a lab's server, which also runs everyone's jobs
+        rota up --owner ann --hours 'mon-fri 19-8, sat-sun'
+        rota up --restart  # after an upgrade
+    """,
+    "down": "rota down --kill  # before switching this machine off",
+    "status": "rota status",
+    "reclaim": "rota reclaim --for 2h",
+    "lend": "rota lend",
+    "pools": """
+        rota pools set course --share 50 --resources cpu
+        rota pools pause course
+    """,
+    "slurm": "rota slurm link ~/rota-bin && export PATH=~/rota-bin:$PATH",
+    "doctor": "rota doctor",
+    "completion": """
+        eval "$(rota completion bash)"  # in ~/.bashrc
+        eval "$(rota completion zsh)"  # in ~/.zshrc, after compinit
+        rota completion fish > ~/.config/fish/completions/rota.fish  # once
+    """,
+    "server": "rota server --listen 0.0.0.0:7682",
+    "agent": "rota agent --cpus 8 --memory 32G",
+    "invite": """
+        rota invite  # for `rota join` on your own machines
+        rota invite --user ann --expires 7d  # for her `rota login` or `rota join`
+    """,
+    "join": """
+        rota join TOKEN --guests  # a machine for everyone's jobs
+        rota join TOKEN --guests --owner ann  # a desktop, which she gets back on using it
+    """,
+    "login": "rota login - < token.txt",
+    "leave": "rota leave",
+    "people": """
+        rota people expire ann 30d
+        rota people remove ann
+    """,
+    "token": """
+        rota token create --label dashboard --expires 90d
+        rota token list
+    """,
+    "pilots": "rota pilots add hpc --cpus 32 --time 4h --max 10 -- --partition=short",
+    "drain": "rota drain lab3 --reason 'new disk on Friday'",
+    "resume": "rota resume lab3",
+    "remove": "rota remove lab3",
+    "service": "rota service install",
+    "backup": "rota backup ~/pool.rota",
+    "restore": "rota restore ~/pool.rota && rota up",
+    "servers": "rota servers",
+    "certificate": "rota certificate renew  # if a key may have leaked",
+    "audit": "rota audit --user ann --since 7d",
+}
+
+
+def examples_of(command: str) -> str:
+    rows = [line.strip().partition("  # ") for line in EXAMPLES[command].strip().splitlines()]
+    width = max((len(code) for code, _, note in rows if note), default=0)
+    lines = (f"  {code:{width}}  # {note}\n" if note else f"  {code}\n" for code, _, note in rows)
+    return ("examples:\n" if len(rows) > 1 else "example:\n") + "".join(lines)

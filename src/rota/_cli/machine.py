@@ -1,0 +1,310 @@
+"""`up`, `down`, `server` and `agent`: what this home should run, remembered from one start to the next."""
+
+import argparse
+import os
+import sys
+from typing import Any
+
+from rota._cli import daemons, offering, owner
+from rota._cli.parser import Parser, typed
+from rota._cli.talk import say
+from rota._client.client import Client
+from rota._home import locks
+from rota._home.addresses import DEFAULT_PORT, join_address, split_address
+from rota._home.home import Home
+from rota._model.errors import RotaError
+from rota._model.leases import LONGEST_LEASE_S
+from rota._model.units import counted, parse_duration
+
+_SERVER_FIELDS = ("listen", "lease_s")
+
+
+def _lease(text: str) -> float:
+    if not 1 <= (seconds := parse_duration(text)) <= LONGEST_LEASE_S:
+        raise RotaError("A lease lasts from 1s to 1d.")
+    return seconds
+
+
+def _store(text: str) -> str | None:
+    text = (sys.stdin.readline(10_000) if text == "-" else text).strip()
+    if not text.startswith(("postgresql://", "postgres://")) and text != "sqlite":
+        raise RotaError("Write it like postgresql://USER@HOST/NAME, or sqlite. With - it is read from standard input.")
+    return None if text == "sqlite" else text
+
+
+def _moves(home: Home, parsed: argparse.Namespace) -> bool:
+    return "store" in parsed and parsed.store != (home.read("server") or {}).get("store")
+
+
+def _add_server_options(parser: Parser) -> None:
+    parser.argument_default = argparse.SUPPRESS
+    parser.add_argument(
+        "--listen",
+        nargs="?",
+        const=f"0.0.0.0:{DEFAULT_PORT}",
+        type=typed(lambda text: None if text == "none" else join_address(*split_address(text))),
+        metavar="HOST:PORT",
+        help=f"let other machines in, over TLS (alone: every address, port {DEFAULT_PORT}; `none` closes it)",
+    )
+    store_help = "postgresql://USER@HOST/NAME, for failover, or sqlite (the default); the pool is moved there"
+    parser.add_argument("--store", type=typed(_store), metavar="URL", help=store_help)
+    lease_help = "the least time that rerunnable work outlives a silence (default: 10m)"
+    parser.add_argument("--lease", dest="lease_s", type=typed(_lease), metavar="TIME", help=lease_help)
+
+
+def _server_settings(parsed: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(parsed).items() if name in _SERVER_FIELDS}
+
+
+def _is_guest_of_another(home: Home) -> bool:
+    """Whether this home is joined or signed in to a pool whose server is elsewhere."""
+    return bool((home.read("node") or {}).get("addresses") or home.read("login"))
+
+
+def _changed(old: dict[str, Any], given: dict[str, Any]) -> bool:
+    if given.get("listen", "") and given["listen"].endswith(":0") and old.get("listen"):
+        host, port = split_address(old["listen"])
+        if host == split_address(given["listen"])[0]:  # Any port will do, so keep the one that nodes know.
+            given["listen"] = join_address(host, port)
+    return any(old.get(name) != value for name, value in given.items())
+
+
+def _check_same_name(home: Home, given: dict[str, Any]) -> None:
+    node = home.read("node")
+    if node is not None and given.get("name", node["name"]) != node["name"]:
+        if node.get("addresses"):
+            raise RotaError(f"This node is {node['name']}. To rename it, run `rota leave`, then join again.")
+        daemons.start(home, server=True, agent=False)
+        with daemons.agent_at_hand(home):
+            Client(home).request("DELETE", f"/nodes/{node['name']}")
+        daemons.stop(home, "agent")
+        home.delete("node")
+
+
+def up(parser: Parser, arguments: list[str]) -> None:
+    _add_server_options(parser)
+    offering.add_options(parser)
+    agent_help = "whether this machine runs jobs (default: it does)"
+    parser.add_argument("--agent", dest="enabled", action=argparse.BooleanOptionalAction, help=agent_help)
+    parser.add_argument(
+        "--restart", action="store_true", default=False, help="restart the daemons, as after an upgrade"
+    )
+    parser.epilog = f"{parser.epilog} Changing one restarts the daemon,\nwhich disturbs no job."
+    parsed, home = parser.parse(arguments), Home()
+    with daemons.exclusive(home):
+        for_server, for_agent = _server_settings(parsed), offering.given(parsed, home.read("agent") or {})
+        serves = not _is_guest_of_another(home)
+        had_pilots, has_pilots = locks.holder(home, "pilots") is not None, daemons.start_pilots(home)
+        if has_pilots and not (serves or for_server or for_agent or home.read("node")):
+            say("Pilots are submitted while jobs wait. See `rota pilots`.")
+            return
+        if not serves and (for_server or "store" in parsed or home.read("node") is None):
+            raise RotaError(
+                "This home belongs to a pool whose server is elsewhere. To add this machine, use `rota join`. "
+                "For a pool of its own, run `rota leave` first, or set ROTA_HOME to another folder."
+            )
+        if _moves(home, parsed):
+            _move(home, parsed.store, for_server.get("listen"))
+        _check_same_name(home, for_agent)
+        for name in ("pilots", "web", "agent", "server") if parsed.restart else ():
+            daemons.stop(home, name)
+        started = _reconfigure(home, serves, for_server, for_agent)
+        if home.read("web") is not None:
+            daemons.start_relay(home)
+        daemons.start_pilots(home)
+    _announce(home, serves, bool(started or for_agent or has_pilots != had_pilots))
+    if for_agent.keys() - {"enabled", "name"}:
+        owner.announce(home)
+    _warn_of_guests(home, for_agent)
+
+
+def _move(home: Home, url: str | None, listen: str | None) -> None:
+    from rota._cli import storage
+
+    def make_way() -> None:
+        daemons.stop(home, "server")
+        _try_port(listen)
+
+    was_running = locks.holder(home, "server") is not None
+    try:
+        storage.switch(home, url, make_way)
+    except RotaError:
+        daemons.start(home, was_running, agent=False)
+        raise
+    daemons.stop(home, "agent")  # Its node may be unknown there.
+
+
+def _try_port(listen: str | None) -> None:
+    from rota._server.listening import bind_port
+
+    if listen:
+        bind_port(*split_address(listen)).close()
+
+
+def _reconfigure(home: Home, serves: bool, for_server: dict[str, Any], for_agent: dict[str, Any]) -> list[str]:
+    """Settings that the server cannot start with are not kept."""
+    old_server, old_agent = home.read("server"), home.read("agent") or {}
+    agent_wanted = {**old_agent, **for_agent}.get("enabled", True)
+    if not agent_wanted and for_agent.keys() - {"enabled", "name"}:
+        say("This machine runs no jobs, so those settings count only after `rota up --agent`.")
+    was_running = locks.holder(home, "server") is not None
+    if serves:
+        if _changed(old_server or {}, for_server):
+            daemons.stop(home, "server")
+        if old_server != (settings := {**(old_server or {}), **for_server, "private": False}):
+            home.write("server", settings)
+    if _changed(old_agent, for_agent):
+        daemons.stop(home, "agent")
+        home.write("agent", {**old_agent, **for_agent})
+    try:
+        return daemons.start(home, serves, agent_wanted)
+    except RotaError:
+        if for_server and locks.holder(home, "server") is None:
+            home.write("server", old_server or {"private": True})
+            daemons.start(home, True, agent_wanted) if was_running else daemons.stop(home, "agent")
+        elif serves and locks.holder(home, "server") is None:
+            daemons.stop(home, "agent")
+        raise
+
+
+def guests_text(settings: dict[str, Any]) -> str:
+    if settings.get("backends") == ["wasm"]:
+        return "Everyone in the pool can now run wasm modules on this machine. Each reaches only its scratch folder."
+    return (
+        "Everyone in the pool can now run jobs on this machine, in this account. "
+        "They can read whatever it can, its rota sign-in included. `rota up --no-guests` ends that."
+    )
+
+
+def tell_of_system(home: Home) -> None:
+    from rota._agent import privilege
+
+    say("Each job runs in the account here that has its user's name, and none as root. `--no-system` ends that.")
+    if (settings := home.read("server")) is not None:
+        port = "" if settings.get("listen") else "`rota up --listen`, then "
+        say(f"To let someone in, run {port}`rota invite --user ACCOUNT`.")
+    for text in privilege.weaknesses():
+        say(text)
+
+
+def _warn_of_guests(home: Home, changes: dict[str, Any]) -> None:
+    """Another backend may undo what made guests harmless."""
+    if changes.get("system"):
+        tell_of_system(home)
+    if changes.keys() & {"guests", "backends"} and (settings := home.read("agent") or {}).get("guests"):
+        say(guests_text(settings))
+
+
+def _announce(home: Home, serves: bool, changed: bool) -> None:
+    if not changed:
+        say("Already running.")
+    elif not serves:
+        say("The agent is running." if locks.holder(home, "agent") else "The agent is stopped.")
+    elif (news := daemons.server_news(home)).get("problem"):
+        say(f"The server runs, and will keep trying. {news['problem']}")
+    elif news.get("role") == "standby":
+        say("The server stands by, and takes over if the leader fails. See `rota servers`.")
+    else:
+        status = Client(home).get("/status")
+        if status["url"].startswith("https"):
+            say(f"The pool is up at {status['url']}. Add a machine with `rota invite`.")
+        else:
+            say("The pool is up, for this account alone. `rota up --listen` lets other machines in.")
+
+
+def start_private_pool(home: Home) -> bool:
+    """For `run` and `submit`. A pool that someone set up by hand is theirs to start, so that returns False."""
+    with daemons.exclusive(home):
+        settings = home.read("server")
+        if _is_guest_of_another(home):
+            return False
+        if settings is None:
+            home.write("server", {"private": True})
+        elif not settings.get("private"):
+            return locks.holder(home, "server") is not None
+        if daemons.start(home, server=True, agent=True):
+            say("Started a private pool on this machine. `rota down` stops it.")
+    return True
+
+
+def revive_private_agent(home: Home) -> bool:
+    """Whether a private pool's agent had died, and now runs again."""
+    is_private = (home.read("server") or {}).get("private")
+    return bool(is_private) and locks.holder(home, "agent") is None and start_private_pool(home)
+
+
+def down(parser: Parser, arguments: list[str]) -> None:
+    kill_help = "also stop this machine's jobs; they run again, elsewhere or after `rota up`"
+    parser.add_argument("--kill", action="store_true", help=kill_help)
+    parsed, home = parser.parse(arguments), Home()
+    if not os.path.isdir(home.path):
+        say("Nothing is running here.")
+        return
+    with daemons.exclusive(home):
+        was_up = any(locks.holder(home, name) for name in ("server", "agent", "web", "pilots"))
+        daemons.stop(home, "pilots")
+        if parsed.kill:
+            daemons.evict(home)
+        # The server goes first, so that this machine's agent too hears that leases are suspended.
+        leases_suspended = daemons.stop(home, "server")
+        daemons.stop(home, "agent")
+        daemons.stop(home, "web")
+    if parsed.kill:
+        say("Stopped, along with this machine's jobs. Those that may rerun go back to the queue.")
+    elif running := daemons.jobs_here(home):
+        say(f"Stopped. Still running here: {counted(running, 'job')}; `rota up` collects the results.")
+        if (home.read("agent") or {}).get("owner"):
+            say("Until then, nothing notices this machine's owner. `rota reclaim` still works.")
+        if not leases_suspended:
+            say("Tasks of arrays, and jobs with --retries, run again elsewhere unless that comes within their lease.")
+    else:
+        say("Stopped." if was_up else "Nothing is running here.")
+
+
+def _prepare_foreground(home: Home) -> None:
+    import logging
+
+    if sys.platform != "linux":
+        raise RotaError("The server and the agent need Linux. From here, use `rota login` to reach a pool.")
+    home.create()
+    os.umask(0o077)
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy would start a thread for each core, and use none.
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+
+
+def server(parser: Parser, arguments: list[str]) -> None:
+    _add_server_options(parser)
+    given, home = _server_settings(parsed := parser.parse(arguments)), Home()
+    _prepare_foreground(home)
+    if _is_guest_of_another(home):
+        raise RotaError("This home belongs to another pool. Run `rota leave`, or set ROTA_HOME to another folder.")
+    lock = locks.hold(home, "server")
+    if _moves(home, parsed):
+        from rota._cli import storage
+
+        storage.switch(home, parsed.store, lambda: _try_port(given.get("listen")))
+    if _changed(settings := home.read("server") or {}, given) or not settings:
+        home.write("server", {**settings, **given, "private": False})
+    from rota._server.main import main
+
+    main(home, lock)
+
+
+def agent(parser: Parser, arguments: list[str]) -> None:
+    offering.add_options(parser)
+    parser.add_argument("--leaving", action="store_true", default=False, help=argparse.SUPPRESS)
+    parsed, home = parser.parse(arguments), Home()
+    given = offering.given(parsed, home.read("agent") or {})
+    _prepare_foreground(home)
+    node = home.read("node")
+    if node is None and home.read("server") is None:
+        raise RotaError("This machine is in no pool. Run `rota join TOKEN`, or start `rota server` here first.")
+    if node is not None and given.get("name", node["name"]) != node["name"]:
+        raise RotaError(f"This node is already called {node['name']}. Leave out --name.")
+    locks.hold(home, "agent")
+    if _changed(settings := home.read("agent") or {}, given):
+        home.write("agent", {**settings, **given})
+    _warn_of_guests(home, given)
+    from rota._agent.main import main
+
+    main(home, parsed.leaving)

@@ -1,0 +1,175 @@
+"""Finds the command, runs it, and turns any failure into one message."""
+
+import os
+import sys
+
+from rota._model.errors import RotaError, quoted, suggestion
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from rota._cli.parser import Parser
+
+# Each command is `module.function(parser, arguments)`, which returns the exit code or None for 0.
+COMMANDS = {
+    "Run work": {
+        "run": ("running.run", "run a command in the pool as if it ran here"),
+        "submit": ("submitting.submit", "queue a command, a script or a TOML file of jobs"),
+        "wait": ("waiting.wait", "wait for jobs; exit 0 only if all succeeded"),
+        "attach": ("running.attach", "connect to a job or a step again, as `run` does"),
+        "logs": ("logs.logs", "print or follow a job's output"),
+        "fetch": ("fetching.fetch", "get the files that a job brought back with --fetch"),
+    },
+    "Look": {
+        "queue": ("listing.queue", "unfinished jobs"),
+        "history": ("listing.history", "finished jobs"),
+        "show": ("showing.show", "one job or task in full"),
+        "why": ("why.why", "why a job waits and when it should start, or why it ran where it did"),
+        "nodes": ("nodes.nodes", "the machines, and who may use them"),
+        "top": ("top.top", "a live view of nodes, GPUs, people and the queue"),
+        "web": ("web.web", "the pool in a browser: prints an address that signs you in"),
+        "events": ("events.events", "what has happened, as lines of JSON; -f follows"),
+    },
+    "Change jobs": {
+        "cancel": ("control.cancel", "stop jobs or tasks for good"),
+        "hold": ("control.hold", "keep jobs or tasks from starting"),
+        "release": ("control.release", "let held jobs or tasks start"),
+        "requeue": ("control.requeue", "run jobs or tasks again"),
+        "signal": ("control.signal", "send a signal to running jobs or tasks"),
+        "update": ("control.update", "change what a job asks for"),
+    },
+    "Share the pool": {
+        "fits": ("policy.fits", "what would start right now, and for how long"),
+        "reserve": ("reserve.reserve", "book a GPU, CPUs or whole nodes; list bookings"),
+        "shares": ("policy.shares", "how each person stands, and what budgets are left"),
+        "policy": ("policy.policy", "show, check or reload the policy; pause the pool"),
+        "usage": ("usage.usage", "what was used, by whom, and how well"),
+        "simulate": ("simulate.simulate", "replay a job log under one policy or several"),
+    },
+    "This machine": {
+        "up": ("machine.up", "start what this machine should run, in the background"),
+        "down": ("machine.down", "stop it; jobs run on"),
+        "status": ("status.status", "what runs here, and who you are"),
+        "reclaim": ("owner.reclaim", "take this machine back from others' jobs"),
+        "lend": ("owner.lend", "let them use it again"),
+        "pools": ("pools.pools", "the pools that share this machine, and their terms"),
+        "slurm": ("slurm.slurm", "put sbatch, srun, squeue and the rest in a folder"),
+        "doctor": ("doctor.doctor", "check this machine"),
+        "completion": ("completion.completion", "print what makes Tab complete in bash, zsh or fish"),
+        "server": ("machine.server", "run the server in the foreground"),
+        "agent": ("machine.agent", "run the agent in the foreground"),
+    },
+    "Machines and people": {
+        "invite": ("access.invite", "make a token that adds a machine or a person"),
+        "join": ("access.join", "add this machine to a pool, or to one more"),
+        "login": ("access.login", "sign in to a pool"),
+        "leave": ("access.leave", "take this machine out of its pool, and sign out"),
+        "people": ("people.people", "who is in the pool; end a person's time, or remove them"),
+        "token": ("people.token", "create, list, expire or revoke tokens"),
+        "pilots": ("pilots.pilots", "borrow nodes from a Slurm cluster while jobs wait"),
+        "drain": ("nodes.drain", "give nodes no new work"),
+        "resume": ("nodes.resume", "give nodes work again"),
+        "remove": ("nodes.remove", "forget a node that is gone for good"),
+    },
+    "Look after the pool": {
+        "service": ("service.service", "have systemd start this machine's daemons at boot"),
+        "backup": ("storage.backup", "save the whole pool in one file, while it runs"),
+        "restore": ("storage.restore", "bring a pool back from that file"),
+        "servers": ("servers.servers", "which server leads, and which stand by"),
+        "certificate": ("servers.certificate", "show or renew the pool's certificate"),
+        "audit": ("people.audit", "who did what"),
+    },
+}
+
+_ELSEWHERE = {
+    "run": "srun salloc exec shell",
+    "submit": "sbatch qsub batch",
+    "queue": "ps ls list jobs qstat",
+    "history": "sacct",
+    "show": "info describe inspect scontrol",
+    "nodes": "sinfo hosts machines gpus",
+    "logs": "tail output",
+    "cancel": "kill rm delete qdel",
+    "requeue": "retry rerun",
+    "up": "start restart init upgrade",
+    "leave": "logout",
+    "status": "whoami",
+    "people": "users",
+}
+"""What other tools call these commands."""
+
+
+def _overview() -> str:
+    lines = ["usage: rota COMMAND [OPTIONS]", "", "One queue for your machines. Try: rota run -- echo hi"]
+    for heading, commands in COMMANDS.items():
+        lines += ["", f"{heading}:", *(f"  {name:12}{summary}" for name, (_, summary) in commands.items())]
+    return "\n".join([*lines, "", "`rota COMMAND --help` lists a command's options, with examples."])
+
+
+def load(name: str) -> "Callable[[Parser, list[str]], int | None]":
+    module, function = next(group[name][0] for group in COMMANDS.values() if name in group).split(".")
+    return getattr(__import__(f"rota._cli.{module}", fromlist=[function]), function)  # type: ignore[no-any-return]
+
+
+def _dispatch(arguments: list[str]) -> int | None:
+    if not arguments and "_ARGCOMPLETE" in os.environ:
+        from rota._cli.completion import answer
+
+        answer()
+    if arguments[:1] == ["help"] and len(arguments) > 1:
+        arguments = [arguments[1], "--help"]
+    if not arguments or arguments[0] in ("help", "-h", "--help"):
+        print(_overview())
+        return 0
+    if arguments[0] in ("version", "--version", "-V"):
+        from importlib.metadata import version
+
+        print(f"rota {version('rota')}")
+        return 0
+    commands = {name: entry for group in COMMANDS.values() for name, entry in group.items()}
+    if arguments[0] not in commands:
+        meant = next((name for name, words in _ELSEWHERE.items() if arguments[0] in words.split()), arguments[0])
+        hint = suggestion(meant, list(commands))
+        raise RotaError(f"{quoted(arguments[0])} is not a command.{hint} See `rota --help`.", "usage")
+    from rota._cli.parser import Parser
+
+    return load(arguments[0])(Parser(arguments[0], commands[arguments[0]][1]), arguments[1:])
+
+
+def main() -> None:
+    from rota._cli.talk import say
+
+    try:
+        try:
+            code = _dispatch(sys.argv[1:])
+        finally:
+            sys.stdout.flush()
+    except RotaError as error:
+        say(str(error))
+        code = 2 if error.code == "usage" else 1
+    except KeyboardInterrupt:
+        import signal
+
+        # A shell ends its loop only if the command died of the signal, and not if it exited with 130.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+    except OSError as error:
+        code = 141 if isinstance(error, BrokenPipeError) else 1
+        if code == 1:
+            say(_describe(error))
+    sys.stderr.flush()
+    os._exit(code or 0)  # Taking the interpreter down in good order would be a tenth of a submit.
+
+
+def _describe(error: OSError) -> str:
+    import errno
+
+    cures = {
+        errno.ENOSPC: " Free some space on that disk.",
+        errno.EDQUOT: " Free some space on that disk.",
+        errno.EACCES: " Check its permissions; ROTA_HOME chooses where rota keeps its own files.",
+        errno.EROFS: " ROTA_HOME chooses where rota keeps its own files.",
+    }
+    place = f"{error.filename}: " if error.filename else ""
+    return f"{place}{error.strerror or error}.{cures.get(error.errno or 0, '')}"

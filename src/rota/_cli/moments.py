@@ -1,0 +1,43 @@
+"""Times to come, as people type them."""
+
+import datetime
+import re
+import time
+
+from rota._model.errors import RotaError, quoted
+from rota._model.units import parse_duration
+
+_DAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
+
+
+def parse_future(text: str, now: float | None = None) -> float:
+    """Seconds since 1970 of `+2h`, `18:00` (the next), `tomorrow 9:00`, `fri 14:00` or `2030-01-31 18:00`."""
+    now, word = time.time() if now is None else now, text.strip().lower()
+    try:
+        if word == "now":
+            return now
+        if re.match("[0-9]{4}-[0-9]{2}-", word):
+            at = datetime.datetime.fromisoformat(word.upper()).timestamp()
+        elif match := re.fullmatch(r"(?:([a-z]+)\s+)?([0-9]{1,2}):([0-9]{2})(?::([0-9]{2}))?", word):
+            at = _next(match[1], datetime.time(int(match[2]), int(match[3]), int(match[4] or 0)), now)
+        else:
+            at = now + parse_duration(word.removeprefix("now").removeprefix("+").removeprefix("in "))
+    except (RotaError, ValueError, OverflowError, OSError):
+        raise RotaError(
+            f"{quoted(text)} is not a time. Write it like +2h, 18:00, 'tomorrow 9:00' or '2030-01-31 18:00'."
+        ) from None
+    if at < now - 60:
+        raise RotaError(f"{quoted(text)} is in the past.")
+    return at
+
+
+def _next(day: str | None, clock: datetime.time, now: float) -> float:
+    today = datetime.date.fromtimestamp(now)
+    dates = [today + datetime.timedelta(days) for days in range(8)]
+    times = [datetime.datetime.combine(date, clock).timestamp() for date in dates]
+    if day in ("today", "tomorrow"):
+        return times[day == "tomorrow"]
+    weekday = None if day is None else _DAYS.index(day[:3])
+    return next(
+        at for at, date in zip(times, dates, strict=True) if at > now - 60 and weekday in (None, date.weekday())
+    )

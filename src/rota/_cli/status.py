@@ -1,0 +1,106 @@
+"""`rota status`. It reports what it finds, so it exits 0 also when nothing runs."""
+
+import os
+from typing import Any
+
+from rota._cli import daemons, owner, pool_words, pools
+from rota._cli.parser import Parser
+from rota._cli.tables import print_table
+from rota._cli.talk import print_json
+from rota._client.client import job_credential, signed_in
+from rota._home import locks
+from rota._home.home import Home
+from rota._model.errors import RotaError
+from rota._model.units import counted
+
+
+def gather(home: Home) -> dict[str, Any]:
+    node, login = home.read("node") or {}, home.read("login") or {}
+    addresses = login.get("addresses") or node.get("addresses")
+    server: dict[str, Any] = {
+        "pid": locks.holder(home, "server"),
+        "url": f"https://{addresses[0]}" if addresses else None,
+        "ca_file": home.ca if not addresses and os.path.exists(home.ca) else None,
+        "role": daemons.server_news(home).get("role"),
+        "version": None,
+        "problem": None,
+    }
+    agent_pid = locks.holder(home, "agent")
+    problem = daemons.agent_problem(home) if agent_pid else None
+    agent = {
+        "pid": agent_pid,
+        "node": node.get("name"),
+        "connected": bool(agent_pid and not problem),
+        "problem": problem,
+    }
+    relay_pid, port = locks.holder(home, "web"), (home.read("web") or {}).get("port")
+    lending = owner.best_known(home)
+    report = {
+        "home": home.path,
+        "server": server,
+        "agent": agent,
+        "web": {"pid": relay_pid, "url": f"http://127.0.0.1:{port}/" if relay_pid and port else None},
+        "terms": lending["terms"],
+        "tenancy": lending["tenancy"],
+        "user": login.get("user"),
+        "admin": False,
+        "pool": None,
+        "pools": ((agent_pid and pools.standing(home)) or {}).get("pools", []),
+    }
+    if login or not addresses or job_credential():
+        try:
+            seen = (client := signed_in(home)).get("/status", 5)
+        except RotaError as error:
+            server["problem"] = str(error)
+        else:
+            server |= {
+                "url": f"https://{client.address}" if addresses and client.address else seen["url"],
+                "version": seen["version"],
+                "problem": seen["problem"],
+            }
+            counts = {name: seen[name] for name in ("nodes", "nodes_connected", "jobs", "running")}
+            report |= {"user": seen["user"], "admin": seen["admin"], "pool": counts}
+    return report
+
+
+def _lending_rows(terms: dict[str, Any] | None, tenancy: dict[str, Any] | None) -> list[tuple[str, str]]:
+    rows = [("Runs", owner.offer_text(terms))] if terms else []
+    person = terms["owner"] if terms else None
+    if tenancy and (person or tenancy["cause"] or tenancy["contended"]):
+        rows.append(("State", owner.state_text(tenancy, person)))
+    if terms and tenancy:
+        texts = owner.owner_texts(terms, tenancy["missing"])
+        rows += [("" if place else "Owner", text) for place, text in enumerate(texts)]
+    return rows
+
+
+def status(parser: Parser, arguments: list[str]) -> None:
+    parser.add_json()
+    parsed = parser.parse(arguments)
+    report = gather(Home())
+    if parsed.json:
+        print_json(report)
+        return
+    server, agent, pool = report["server"], report["agent"], report["pool"]
+    where = f"{server['url']}, process {server['pid']}" if server["pid"] else server["url"]
+    if server["role"] == "standby":
+        where = f"process {server['pid']} stands by; the leader is at {server['url']}"
+    rows = [("Home", report["home"]), ("Server", server["problem"] or where)]
+    if agent["pid"]:
+        rows.append(("Agent", f"process {agent['pid']}. " + (agent["problem"] or f"In the pool as {agent['node']}.")))
+    elif report["terms"]:
+        rows.append(("Agent", "in another account, with you as its owner"))
+    else:
+        rows.append(("Agent", "not running" + ("; `rota up` starts it" if agent["node"] else "")))
+    if report["web"]["url"]:
+        rows.append(("Web page", f"{report['web']['url']}, process {report['web']['pid']}"))
+    rows += _lending_rows(report["terms"], report["tenancy"])
+    for place, each in enumerate(report["pools"]):
+        name = f"{each['name']}, " if len(report["pools"]) > 1 else ""
+        rows.append(("" if place else "Fetching", name + pool_words.fetching_text(each)))
+    if report["user"]:
+        rows.append(("You", report["user"] + (", the administrator" if report["admin"] else "")))
+    if pool:
+        nodes = f"{pool['nodes_connected']} of {counted(pool['nodes'], 'node')} connected"
+        rows.append(("Pool", f"{nodes}; {counted(pool['jobs'], 'unfinished job')}; {pool['running']:,} running"))
+    print_table(None, rows)

@@ -1,0 +1,1 @@
+"""The one client of the HTTP API. Commands start quickly because it imports next to nothing."""

@@ -1,0 +1,263 @@
+"""What a job is doing and why, as data. It changes nothing."""
+
+import math
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
+from heapq import merge
+from itertools import accumulate, islice
+from typing import NamedTuple
+
+import numpy as np
+
+from rota._core.state import State
+from rota._model.gangs import Gang
+from rota._model.placement import Refusal, Table
+from rota._model.records import UNKNOWN, Attempt, Job
+from rota._model.states import JobState
+from rota._policy import filters, gangs, layouts, limits, planner
+from rota._policy.forecast import EXACT_BOOKINGS, Demand, Estimate, Forecast
+from rota._policy.placing import Plan
+from rota._policy.queue import Entry, Group, Shape
+from rota._policy.score_terms import Subject
+from rota._policy.scores import Ranking
+from rota._policy.timeline import Dip, Timeline
+
+PLAYED_JOBS = 1000
+"""Further back in the queue, what lies ahead of a job is counted by groups, so that a long queue costs no more."""
+_JOBS_PER_SEARCH = 2
+"""Searching one group costs about as much as playing so many jobs."""
+
+
+def attempt_state(state: State, attempt: Attempt) -> JobState:
+    """The state of a live attempt."""
+    for member in attempt.present:
+        if (presence := state.presence.get(member.node)) is None or not presence.connected:
+            return "unknown"
+    return "stopping" if attempt.stop else "running" if attempt.suspended_at is None else "suspended"
+
+
+def task_counts(state: State, job: Job) -> dict[JobState, int]:
+    counts: Counter[JobState] = Counter({"waiting": len(job.waiting), "held": len(job.held)})
+    counts["waiting"] += len(state.buffered(job)) if job.id in state.slots else 0
+    counts.update(attempt_state(state, attempt) for attempt in state.running_tasks(job).values())
+    for outcome, count in job.ended.items():
+        counts[outcome] = count
+    return dict(+counts)
+
+
+def has_tasks(state: State, job: Job, wanted: JobState) -> bool:
+    if job.id in (state.slots if wanted in ("waiting", "held") else state.running):
+        return wanted in task_counts(state, job)
+    return bool(job.waiting if wanted == "waiting" else wanted == "held" and job.held)
+
+
+def job_state(job: Job, counts: dict[JobState, int]) -> JobState:
+    order: tuple[JobState, ...] = ("running", "unknown", "stopping", "suspended", "waiting", "held")
+    return job.outcome or next((each for each in order if each in counts), "running")  # A slot may be kept warm.
+
+
+class Slots(NamedTuple):
+    gang: Gang
+    found: int
+    by_node: dict[str, int]
+    busy: bool
+    """The nodes would hold it if they were empty. If not, the counts are of empty nodes."""
+
+
+class Outlook:
+    """The queue at one moment. It works out only what it is asked, and that once."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._judged: dict[Shape, tuple[Shape, filters.Judgement, list[int]]] = {}
+        self._played = Timeline(state.scene, state.now)
+        self._forecast = Forecast(self._played)
+        self._unplayed = self._demands()
+        self._likely: dict[Shape, Shape] = {}
+        self._played_of: Counter[Group] = Counter()
+        self._work: dict[Group, tuple[float | None, list[int]]] = {}
+        self._searches_left = len(state.queue.entries) // _JOBS_PER_SEARCH
+
+    @cached_property
+    def plan(self) -> Plan:
+        """The promises, and the reasons that only a pass knows. Whatever it would start is left out."""
+        state = self._state
+        plan = planner.plan(state.order, state.now, thorough=True, brief=True)
+        plan.timeline.free = state.books.free.copy()
+        self.rank()
+        return plan
+
+    def rank(self) -> None:
+        state = self._state
+        state.order.begin(state.now, list(state.queue.groups.values()), int(state.books.free[0].max(initial=0)))
+
+    def blocker(self, job: Job) -> limits.Blocker | None:
+        state = self._state
+        if job.id in state.gate.parked:
+            scope, most = state.gate.parked[job.id]
+            return limits.Blocker("limit", scope, "max_queued", most, most, 1)
+        found = [limits.funded(size, state.scene, state.now)[1] for size in state.shape(job).each_size()]
+        return None if None in found else found[0]
+
+    def _judge(self, job: Job) -> tuple[Shape, filters.Judgement, list[int]]:
+        """Of parts, one that has no room."""
+        state, plan = self._state, self.plan
+        shape, entry = state.shape(job), state.queue.entries.get(job.id)
+        if shape not in self._judged:
+            expected_s = state.order.expected_s(entry.group, shape, plan.first) if entry else shape.time_s
+            each = [
+                (part, filters.Judgement(part, plan.timeline, expected_s)) for part in dict.fromkeys(shape.each_part())
+            ]
+            part, judgement = max(each, key=lambda found: not found[1].fits.any())
+            self._judged[shape] = part, judgement, judgement.first_of_each()
+        return self._judged[shape]
+
+    def _own_rows(self, job: Job) -> set[int]:
+        """Where it is itself promised a start, which is no reason against it."""
+        return {row for row, dips in self.plan.timeline.dips.items() if any(dip.job == job.id for dip in dips)}
+
+    def refusal(self, job: Job, node: str) -> Refusal | None:
+        row = self._state.books.rows.get(node)
+        refusal = None if row is None else self._judge(job)[1].refusal(row)
+        return None if refusal == Refusal("promised", False, None, job.id) else refusal
+
+    def refusals(self, job: Job) -> dict[str, Refusal | None]:
+        return {node: self.refusal(job, node) for node in self._state.books.names}
+
+    def distinct_refusals(self, job: Job) -> dict[str, Refusal | None]:
+        """Of a few nodes that between them have every reason."""
+        rows, names = sorted({*self._judge(job)[2], *self._own_rows(job)}), self._state.books.names
+        return {names[row]: self.refusal(job, names[row]) for row in rows}
+
+    def table(self, job: Job, most: int) -> Table:
+        """As the choice would see the nodes now."""
+        (shape, judgement, _), names = self._judge(job), self._state.books.names
+        own = [row for row in self._own_rows(job) if not judgement.fits[row] and not self.refusal(job, names[row])]
+        rows = np.union1d(np.flatnonzero(judgement.fits), np.array(own, np.int64))
+        table = Ranking(Subject(shape, job.spec.command), self.plan.timeline, rows).table(judgement, most, most // 2)
+        tally = Counter(judgement.tally()) - Counter(promised=len(own)) + Counter(fits=len(own))
+        return Table(table.candidates, dict(tally))
+
+    def slots(self, job: Job) -> Slots | None:
+        """Of a gang for which there is too little room, whatever is promised to others."""
+        books, shape = self._state.books, self._state.shape(job)
+        if shape.gang is None:
+            return None
+        room, settled, _ = filters.gang_room(shape, books)
+        gang = (settled or shape).gang or shape.gang
+        if settled is not None:
+            room = gangs.room_but_for_promises(settled, gang, Timeline(self._state.scene, self._state.now))
+        if layouts.fewest_nodes(gang, room, books):
+            return None
+        by_node = dict(zip(books.names, room.tolist(), strict=True))
+        return Slots(gang, layouts.most_slots(gang, room, books), by_node, settled is not None)
+
+    def obstacle(self, job: Job) -> str | None:
+        """A reason to wait that lies with neither a node nor a limit."""
+        entry = self._state.queue.entries.get(job.id)
+        return self.plan.waits.get(entry.group) if entry else None
+
+    def in_order(self) -> Iterator[Entry]:
+        self.rank()
+        return merge(*(group.entries for group in self._state.queue.groups.values()), key=self._state.order.key)
+
+    def place(self, job: Job) -> int:
+        """In the queue, from 1."""
+        head = enumerate(islice(self.in_order(), PLAYED_JOBS), 1)
+        found = next((place for place, entry in head if entry.job == job.id), None)
+        return found or max(sum(self._ahead(self._state.queue.entries[job.id]).values()), PLAYED_JOBS) + 1
+
+    def _ahead(self, entry: Entry) -> dict[Group, int]:
+        """How many of each group go before it, taking an older job of a group to rank no lower than a newer."""
+        key = self._state.order.key
+        own = key(entry)
+        ahead = {group: bisect_left(group.entries, own, key=key) for group in self._state.queue.groups.values()}
+        return ahead | {entry.group: bisect_left(entry.group.entries, entry.job, key=lambda each: each.job)}
+
+    def estimate(self, job: Job) -> Estimate:
+        state = self._state
+        if fed := [(slot.head_since, each.node) for each, slot in state.slots_of(job) if len(slot.tasks) > 1]:
+            return Estimate(max(min(fed)[0] + (job.task_s or 0), state.now), min(fed)[1])
+        forecast, entry = self._forecast, state.queue.entries.get(job.id)
+        while job.id not in forecast.estimates:
+            if entry and self._searches_left > 0 and len(forecast.estimates) >= PLAYED_JOBS and not forecast.is_exact:
+                return self._estimate_far_back(job, entry)
+            if (demand := next(self._unplayed, None)) is None:
+                return Estimate(None)
+            forecast.add(demand)
+        return forecast.estimates[job.id]
+
+    def _estimate_far_back(self, job: Job, entry: Entry) -> Estimate:
+        state, between_s = self._state, 0.0
+        self._searches_left -= len(state.queue.groups)
+        for group, count in self._ahead(entry).items():
+            if count <= (played := self._played_of[group]):
+                continue
+            if group not in self._work:
+                pace_s = self._forecast.pace_s(self._demand(state.jobs[group.entries[played].job], group.shape))
+                self._work[group] = pace_s, [0, *accumulate(each.tasks for each in group.entries)]
+            pace_s, tasks_before = self._work[group]
+            between_s += UNKNOWN if pace_s is None else pace_s * (tasks_before[count] - tasks_before[played])
+        return self._forecast.behind(between_s, self._demand(job, entry.group.shape))
+
+    def expected(self) -> dict[int, list[Dip]]:
+        """By the row of a node, what the head of the queue is expected to get there."""
+        for demand in islice(self._unplayed, 10 * EXACT_BOOKINGS):  # Running and blocked jobs book nothing.
+            self._forecast.add(demand)
+            if not self._forecast.is_exact:
+                break
+        return self._played.dips
+
+    def _demands(self) -> Iterator[Demand]:
+        state = self._state
+        for entry in self.in_order():
+            self._played_of[entry.group] += 1
+            yield self._demand(state.jobs[entry.job], entry.group.shape)
+        for job_id in sorted(state.jobs.keys() - state.queue.entries.keys()):
+            job = state.jobs[job_id]
+            if job.waiting or job_id in state.slots or job_id in state.dependents:
+                yield self._demand(job, state.shape(job))
+
+    def _demand(self, job: Job, shape: Shape) -> Demand:
+        state = self._state
+        if shape not in self._likely:
+            self._likely[shape] = shape._replace(time_s=state.order.likely_s(shape), guessed=shape.time_s is None)
+        likely = self._likely[shape]._replace(time_s=job.task_s) if job.id in state.slots else self._likely[shape]
+        ends = tuple(self.end(each) for each in state.attempts_of(job).values())
+        after = tuple(each.job for each in job.blocked_by)
+        not_before = max(job.not_before, self._unblocked_at(job, shape))
+        return Demand(
+            job.id,
+            likely,
+            len(job.waiting) + len(state.buffered(job)),
+            job.spec.max_running,
+            after,
+            not_before,
+            ends,
+            bool(job.held),
+        )
+
+    def end(self, attempt: Attempt) -> float:
+        outlived = attempt.time_s is None and attempt.until <= self._state.now and attempt.stop is None
+        return self._state.order.guess_end(attempt, None, self._state.now) if outlived else attempt.until
+
+    def _unblocked_at(self, job: Job, shape: Shape) -> float:
+        """At the earliest: when the first job that counts against its limit ends, or its reservation begins."""
+        state = self._state
+        if state.mode != "normal":
+            return UNKNOWN
+        if shape.reservation is not None:
+            spans = (each for each in state.reservations.values() if each.answers_to(shape.reservation) and each.claims)
+            return min((each.starts_at for each in spans), default=UNKNOWN)
+        blocker = self.blocker(job) if shape.terms.restricted or shape.counted else None
+        if blocker is None or blocker.soft or blocker.key == "max_queued":
+            return -math.inf
+        live = [each for attempts in state.running.values() for each in attempts.values()]
+        if blocker.wanted > blocker.limit:
+            return UNKNOWN
+        if blocker.reason == "resource":
+            return min((self.end(each) for each in live if blocker.key in dict(each.counted)), default=UNKNOWN)
+        inside = (each for each in live if blocker.scope in state.scene.rules.terms(each.credentials).scopes)
+        return min(map(self.end, inside), default=UNKNOWN) if blocker.reason == "limit" else UNKNOWN

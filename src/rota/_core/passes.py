@@ -1,0 +1,118 @@
+"""A scheduling pass: the policy proposes, and the core checks and performs."""
+
+import math
+
+from rota._core import attempts, reservations, sharing, slots
+from rota._core.state import State
+from rota._model.records import Attempt
+from rota._policy import filters, limits, planner
+from rota._policy.placing import Plan
+
+
+def on_pass(state: State, step: bool = False, brief: bool = False) -> int:
+    """With `step`, a paused pool makes this one pass. Returns how many tasks it started.
+
+    One that is `brief` may leave `state.needs_pass` set, so that a server can hear others before it goes on.
+    """
+    started = _pass(state, step, brief)
+    while state.needs_another_pass:  # A start has told colocated jobs where to go.
+        started += _pass(state, step, brief)
+    if state.slots:
+        slots.review(state, thorough=bool(started))
+    if state.books.allowances:
+        sharing.announce(state)
+    return started
+
+
+def _pass(state: State, step: bool, brief: bool) -> int:
+    state.needs_another_pass = False
+    while state.unread:
+        state.read_node(state.unread.pop())
+    if state.review_due_at <= state.now:
+        reservations.review(state)
+    state.pass_due_at, started, is_cut_short = math.inf, 0, False
+    if (state.queue.groups or state.scene.holdings.suspended) and (state.mode != "paused" or step):
+        _renew_guesses(state)
+        plan = planner.plan(state.order, state.now, brief=brief and state.mode != "shadow")
+        state.pass_due_at, is_cut_short = plan.wake_at, plan.is_cut_short
+        if state.mode == "shadow" and not step:
+            _log(state, plan)
+        else:
+            _perform(state, plan)
+            started = len(plan.starts)
+    if state.scene.holdings.yielding:
+        _review_yielding(state)
+    if state.order.needs_blocked or state.policy.accrue == "while_runnable":
+        _mark_blocked(state)
+    state.needs_pass = is_cut_short
+    return started
+
+
+def _renew_guesses(state: State) -> None:
+    """An attempt with no time limit that has outlived its guess gets a later one."""
+    books, now = state.books, state.now
+    for row in (books.next_release <= now).nonzero()[0].tolist():
+        for attempt in state.presence[books.names[row]].attempts.values():
+            open_ended = attempt.time_s is None or attempt.slot is not None
+            if open_ended and attempt.until <= now and attempt.stop is None and attempt.lent_by is None:
+                attempts.expect_end(state, attempt)
+
+
+def _perform(state: State, plan: Plan) -> None:
+    if plan.backfills:
+        for group in state.queue.groups.values():
+            group.bypasses += sum(group.key < key for key in plan.backfills)
+    for victim, claimant in plan.victims:
+        attempt = victim.attempt
+        if victim.fate == "leaving" or attempt.ending is not None or (attempt.is_spread and attempt.stop):
+            continue
+        job = state.jobs[attempt.job]
+        if victim.fate == "suspended":
+            attempts.suspend(state, attempt)
+        else:
+            attempts.stop(state, attempt, victim.fate)
+        verb = "stopped in its overrun" if victim.fate == "time_limit" else victim.fate
+        state.note(job, "rota", f"{job.task_id(attempt.current_task)} {verb} for job {claimant}")
+    for attempt in plan.resumes:
+        if attempt.stop is None:
+            attempts.resume(state, attempt)
+    together: dict[int, list[Attempt]] = {}
+    for attempt in plan.starts:
+        together.setdefault(attempt.job, []).append(attempt)
+        if attempt.table is not None:
+            state.queue.entries[attempt.job].explained_at = state.now
+    promised_at = {state.books.names[row]: min(dip.at for dip in dips) for row, dips in plan.timeline.dips.items()}
+    for job_id, planned in together.items():
+        attempts.start(state, state.jobs[job_id], planned, promised_at)
+    if not plan.is_cut_short:
+        state.scene.promised = plan.promised
+    if plan.starts and state.reservations:
+        reservations.review(state)
+
+
+def _log(state: State, plan: Plan) -> None:
+    decisions = {attempt.job: f"would start on {attempt.node}" for attempt in reversed(plan.starts)}
+    decisions |= {victim.attempt.job: f"would be {victim.fate} for job {job}" for victim, job in plan.victims}
+    for job_id, text in decisions.items():
+        if state.shadowed.get(job_id) != text:
+            state.note(state.jobs[job_id], "rota", f"shadow mode: {text}")
+    state.shadowed = decisions
+
+
+def _review_yielding(state: State) -> None:
+    for attempt in list(state.scene.holdings.yielding.values()):
+        if attempt.stop is not None:
+            continue
+        if attempt.lent_by is not None and attempt.lent_by not in state.queue.entries:
+            attempts.expect_end(state, attempt)  # Whoever was promised its room no longer waits for it.
+        if attempt.overrun_s and attempt.limit_at > state.now:
+            state.pass_due_at = min(state.pass_due_at, attempt.limit_at)
+
+
+def _mark_blocked(state: State) -> None:
+    scene = state.scene
+    for group in state.queue.groups.values():
+        shape = group.shape
+        blocker = limits.funded(shape, scene, state.now)[1] if shape.terms.restricted or shape.counted else None
+        group.blocker = None if blocker is None or blocker.soft else blocker
+        group.blocked = group.blocker is not None or not filters.eligible_bits(shape, scene.books)

@@ -1,0 +1,165 @@
+"""Reservations: making them, booking standing ones ahead, and letting them go."""
+
+import math
+
+from rota._core import attempts
+from rota._core.state import State
+from rota._model.errors import RotaError
+from rota._model.records import Attempt
+from rota._model.reservations import FOREVER, Reservation
+from rota._policy import booking
+from rota._rules import standing
+
+_CHARGE_S = 60.0
+
+
+def on_reserve(state: State, new: Reservation) -> list[Attempt]:
+    """Returns the attempts that may still be there when it begins. They are left to run."""
+    if any(each.answers_to(new.name) for each in state.reservations.values()) or new.name in state.policy.reservation:
+        raise RotaError(f"There is already a reservation named {new.name}. Choose another name.", "conflict")
+    new.claims = booking.choose_claims(new, state.reservations.values(), state.scene, state.now)
+    _put(state, new)
+    review(state)
+    return in_the_way(state, new)
+
+
+def in_the_way(state: State, reservation: Reservation) -> list[Attempt]:
+    nodes = reservation.claims.keys() & state.nodes.keys()
+    return [each for node in sorted(nodes) for each in booking.shortfall(reservation, node, state.scene, state.now)]
+
+
+def on_unreserve(state: State, reservation: Reservation) -> None:
+    _give_up(state, reservation)
+    review(state)
+
+
+def _put(state: State, reservation: Reservation) -> None:
+    state.reservations[reservation.name] = state.facts.reservations[reservation.name] = reservation
+    state.needs_pass = state.slots_in_doubt = True
+
+
+def _forget(state: State, reservation: Reservation) -> None:
+    del state.reservations[reservation.name]
+    state.facts.reservations[reservation.name] = None
+    state.needs_pass = True
+
+
+def _give_up(state: State, reservation: Reservation) -> None:
+    _charge(state, reservation)
+    reservation.claims = {}
+    _put(state, reservation) if reservation.standing else _forget(state, reservation)
+
+
+def review(state: State) -> None:
+    now, due = state.now, [math.inf]
+    for reservation in list(state.reservations.values()):
+        if reservation.ends_at <= now:
+            _charge(state, reservation)
+            _forget(state, reservation)
+    _book_standing(state)
+    for reservation in list(state.reservations.values()):
+        if reservation.claims and reservation.booking.floating:
+            _float(state, reservation)
+        if reservation.claims and reservation.starts_at <= now:
+            due.append(_watch(state, reservation))
+        last_calls = (reservation.ends_at - each.time_s for each in reservation.booking.access if each.time_s)
+        due += [at for at in (reservation.starts_at, reservation.ends_at, *last_calls) if now < at < FOREVER / 2]
+    state.scene.claims.index(state.reservations.values())
+    state.review_due_at = min(due)
+
+
+def _book_standing(state: State) -> None:
+    wanted = {
+        name: Reservation(name, table.owner, start, end, standing.booking_of(table), {}, source)
+        for source, table in state.policy.reservation.items()
+        for name, start, end in standing.occurrences(source, table, state.now)
+    }
+    for old in [each for each in state.reservations.values() if each.standing]:
+        new = wanted.get(old.name)
+        if new is None or (new.starts_at, new.ends_at, new.booking, new.owner) != (
+            old.starts_at,
+            old.ends_at,
+            old.booking,
+            old.owner,
+        ):
+            _forget(state, old)
+    troubles = {}
+    for name, new in wanted.items():
+        old = state.reservations.get(name, new)
+        # One of whole nodes takes in each matching node that joins.
+        grows = bool(old.claims) and new.booking.count is None and new.booking.each is None
+        if old is new or (grows and old.standing):
+            try:
+                claims = booking.choose_claims(old, state.reservations.values(), state.scene, state.now)
+            except RotaError as error:
+                troubles[name] = str(error)
+                if name not in state.troubles:
+                    state.alert(f"The reservation {name} cannot be booked. {error}")
+            else:
+                if claims != old.claims:
+                    old.claims = claims
+                    _put(state, old)
+    state.troubles = troubles
+
+
+def _float(state: State, reservation: Reservation) -> None:
+    """Move off nodes that are away, or busy with other work, until it is in use."""
+    books = state.books
+    away = any(node not in books.rows or not books.available[books.rows[node]] for node in reservation.claims)
+    if not reservation.used and (away or in_the_way(state, reservation)):
+        try:
+            claims = booking.choose_claims(reservation, state.reservations.values(), state.scene, state.now)
+        except RotaError:
+            return
+        if claims != reservation.claims:
+            reservation.claims = claims
+            _put(state, reservation)
+
+
+def _watch(state: State, reservation: Reservation) -> float:
+    """Of one that has begun. Returns when to look again."""
+    now, terms, claims = state.now, reservation.booking, state.scene.claims
+    busy = any(claims.inside(reservation, node) for node in reservation.claims)
+    _charge(state, reservation)
+    idle_since = None if busy else now if reservation.idle_since is None else reservation.idle_since
+    if (reservation.used or busy, idle_since) != (reservation.used, reservation.idle_since):
+        reservation.used, reservation.idle_since = reservation.used or busy, idle_since
+        _put(state, reservation)
+    release_at = math.inf if idle_since is None or terms.idle_s is None else idle_since + terms.idle_s
+    if release_at <= now or (terms.single_use and reservation.used and not busy):
+        _give_up(state, reservation)
+        return math.inf
+    for node in reservation.claims.keys() & state.nodes.keys():
+        _evict_borrowers(state, reservation, node)
+    return min(release_at, now + _CHARGE_S if terms.charge_account else math.inf)
+
+
+def _evict_borrowers(state: State, reservation: Reservation, node: str) -> None:
+    """Jobs in their overrun, and those that were let in on these terms. The youngest go first."""
+    found = booking.shortfall(reservation, node, state.scene, state.now)
+    staying = [each for each in found if each.stop is None]
+    total = state.books.total_on(node)
+    for attempt in sorted(staying, key=lambda each: -each.started_at):
+        taken = map(
+            sum, zip(reservation.claims[node], *(each.holds for each in staying if each.stop is None), strict=True)
+        )
+        short = any(used > most and held for used, most, held in zip(taken, total, attempt.holds, strict=True))
+        overruns = attempt.overrun_s and attempt.limit_at <= state.now
+        if short and (overruns or attempt.yields):
+            attempts.stop(state, attempt, "time_limit" if overruns else "preempted")
+            state.note(state.jobs[attempt.job], "rota", f"stopped for the reservation {reservation.name}")
+
+
+def _charge(state: State, reservation: Reservation) -> None:
+    """Its account pays for the CPUs that stood idle since the last look."""
+    account, until = reservation.booking.charge_account, min(state.now, reservation.ends_at)
+    if account is None or until < reservation.starts_at:
+        return
+    if reservation.charged_until is not None and until > reservation.charged_until:
+        state.scene.budgets.charge(account, reservation.idle_cpus * (until - reservation.charged_until))
+    claims = state.scene.claims
+    reservation.charged_until = until
+    reservation.idle_cpus = sum(
+        claims.unused(reservation, node, state.now, state.now)[0] for node in reservation.claims
+    )
+    state.facts.reservations[reservation.name] = reservation

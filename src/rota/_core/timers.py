@@ -1,0 +1,29 @@
+"""What happens because a time has come. The caller calls `on_time` when the clock reaches `State.wake_at`."""
+
+import math
+from heapq import heappop
+
+from rota._core import reservations, tasks
+from rota._core.state import State
+from rota._model.records import Ending
+
+
+def on_time(state: State) -> None:
+    now = state.now
+    while state.alarms and state.alarms[0][0] <= now:
+        at, job_id = heappop(state.alarms)
+        if state.alarm_of.get(job_id) != at:
+            continue
+        del state.alarm_of[job_id]
+        if (job := state.jobs.get(job_id)) is None:
+            continue
+        if job.spec.latest_start is not None and job.spec.latest_start <= now:
+            tasks.drop(state, job, None, Ending("deadline", message="it could no longer finish by its deadline"))
+        else:
+            state.put_job(job)
+    tasks.cancel_doomed(state)
+    if state.review_due_at <= now:
+        reservations.review(state)
+        state.needs_pass = True
+    if state.pass_due_at <= now:
+        state.pass_due_at, state.needs_pass = math.inf, True

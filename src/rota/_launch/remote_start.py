@@ -1,0 +1,38 @@
+"""What `mpirun` calls in place of ssh, with a node and the words of a shell command. It runs that as a step."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from rota._launch.steps import run_step
+from rota._model.errors import RotaError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from rota._model.launch import Launch
+
+
+def main() -> None:
+    """Before the caller's arguments come this node's address, and shell code to run first."""
+    address, prelude, *words = sys.argv[1:]
+    while words and words[0].startswith("-"):  # Options for ssh.
+        del words[0]
+    try:
+        if len(words) < 2:
+            raise RotaError("Give a node of the job and a command.")
+        node, text = words[0], " ".join(words[1:])
+        # Hydra's daemons call back by host name, which other machines may not know, or may take for loopback.
+        text = text.replace(f"--control-port {os.uname().nodename}:", f"--control-port {address}:")
+        launch: Launch = {
+            "programs": [{"command": ["/bin/sh", "-c", prelude + text]}],
+            "hosts": [{"name": node, "slots": None, "max_slots": None}],
+            "name": "mpirun",
+            "bare": True,
+            "quiet": True,
+        }
+        code = run_step(launch, dict(os.environ), os.getcwd()).code
+    except RotaError as error:
+        os.write(2, os.fsencode(f"rota: {error}\n"))
+        code = 255
+    os._exit(code)

@@ -1,0 +1,56 @@
+"""A step in words: its layout, and how its ranks fare."""
+
+from __future__ import annotations
+
+from rota._launch.rules import write_numbers
+from rota._launch.seats import grouped
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+    from typing import Any
+
+    from rota._launch.layout import Layout, Place
+    from rota._model.launch import RankRecord
+
+_LAST_LINES = 5
+
+
+def dry_run(layout: Layout, nodes: Sequence[Mapping[str, Any]]) -> list[str]:
+    rows = [("RANK", "PROGRAM", "NODE", "LOCAL", "CPUS", "GPUS")]
+    for place in layout.places:
+        node = nodes[place.node]
+        cpus = "unbound" if place.cpus is None else write_numbers(place.cpus)
+        gpus = write_numbers(place.gpus or set(range(len(node["topology"]["gpus"])))) or "-"
+        rows.append((str(place.rank), str(place.program), node["node"], str(place.local_rank), cpus, gpus))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def binding_line(place: Place, node: Mapping[str, Any], applied: set[int]) -> str:
+    """`applied` is what the kernel says. The picture has a bracket for each socket, and a slash between cores."""
+    picture = ""
+    for socket in grouped(node["topology"]["threads"], "socket"):
+        cores = (
+            "".join("B" if each["thread"] in applied else "." for each in core) for core in grouped(socket, "core")
+        )
+        picture += f"[{'/'.join(cores)}]"
+    verb = "is bound to" if place.cpus == sorted(applied) else "is not bound, and may use"
+    return f"rank {place.rank} on {node['node']} {verb} CPU {write_numbers(applied)}: {picture}"
+
+
+def states(records: Sequence[RankRecord]) -> list[str]:
+    groups: dict[tuple[str, str], list[int]] = {}
+    for each in records:
+        state = f"exited with {each['exit_code']}" if each["exit_code"] is not None else each["state"]
+        groups.setdefault((each["node"], state), []).append(each["rank"])
+    return [
+        f"rank{'s' * (len(ranks) > 1)} {write_numbers(ranks)} on {node}: {state}"
+        for (node, state), ranks in groups.items()
+    ]
+
+
+def last_lines(tail: bytes) -> str:
+    lines = tail.decode(errors="replace").splitlines()[-_LAST_LINES:]
+    shown = "".join("\n  " + "".join(filter(str.isprintable, line.expandtabs()))[:200] for line in lines)
+    return f" Its last lines:{shown}" * bool(lines)

@@ -1,0 +1,32 @@
+"""The near end of a step on a terminal: this process's own, which stands for rank 0's."""
+
+from __future__ import annotations
+
+import os
+import termios
+import tty
+from contextlib import suppress
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+
+def window() -> tuple[int, int]:
+    """Rows and columns."""
+    sizes = (termios.tcgetwinsize(fd) for fd in (0, 1, 2) if os.isatty(fd))
+    return next((size for size in sizes if all(size)), (24, 80))
+
+
+def make_raw() -> Callable[[], None]:
+    """Returns what undoes it."""
+
+    def restore() -> None:
+        with suppress(termios.error):  # The terminal may be gone.
+            termios.tcsetattr(0, termios.TCSADRAIN, modes)
+
+    if not os.isatty(0):
+        return lambda: None
+    modes = termios.tcgetattr(0)
+    tty.setraw(0, termios.TCSADRAIN)
+    return restore

@@ -1,0 +1,1 @@
+"""What Python programs use: `rota.Executor` and `rota.Client`."""

@@ -1,0 +1,226 @@
+"""`rota.Executor`."""
+
+import concurrent.futures
+import os
+import platform
+import sys
+import threading
+import time
+import weakref
+from binascii import b2a_base64
+from collections.abc import Callable, Iterable, Iterator, Sized
+from functools import cached_property
+from itertools import islice
+from typing import Any, ParamSpec, TypeVar, Unpack
+
+from rota._calls.by_value import dump_call
+from rota._calls.execute import Reduced, too_large
+from rota._calls.packing import FunctionPacker, over_chunks, pack_arguments
+from rota._cli.submitting import request_of
+from rota._client.client import Client, signed_in
+from rota._home.home import Home
+from rota._library import mapping
+from rota._library.futures import CallFuture
+from rota._library.jobs import nodes_of, reach
+from rota._library.keywords import CallOptions, fields_of
+from rota._library.stream import Stream, streams
+from rota._model.limits import MAX_NAME_CHARS, MAX_SCRIPT_BYTES
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_exiting = False
+
+
+class Executor(concurrent.futures.Executor):
+    """Runs calls in a rota pool, and starts a private one if there is none.
+
+    `options` are those of a job, and hold for each call. At most `max_workers` calls run at once.
+    """
+
+    def __init__(
+        self,
+        max_workers: int | None = None,
+        *,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        **options: Unpack[CallOptions],
+    ) -> None:
+        if max_workers is not None and max_workers <= 0:
+            raise ValueError("max_workers must be greater than 0")
+        if initializer is not None and not callable(initializer):
+            raise TypeError("initializer must be a callable")
+        setup = b"" if initializer is None else dump_call((initializer, tuple(initargs)))
+        if len(setup) > MAX_SCRIPT_BYTES:
+            raise too_large("The initializer with its arguments", len(setup), "pass its path", MAX_SCRIPT_BYTES)
+        self._set_up(signed_in(Home()), {"name": _default_name(), **_given(options)}, max_workers, setup)
+        reach(self._client)
+
+    def _set_up(self, client: Client, options: dict[str, Any], max_workers: int | None, setup: bytes) -> None:
+        self._fields = {**fields_of(options, CallOptions), "max_running": max_workers}
+        self._client, self._options, self._setup = client, options, setup
+        self._packer = FunctionPacker()
+        self._lock = threading.RLock()
+        self._stream: Stream | None = None
+        self._variants: dict[str, Executor] = {}
+        self._is_shut_down = False
+
+    def options(self, **options: Unpack[CallOptions]) -> "Executor":
+        """An executor with these options laid over this one's. It is shut down along with this one."""
+        words = " ".join(f"{name}={value}" for name, value in sorted(_given(options).items()))
+        with self._lock:
+            self._check_open()
+            if not words:
+                return self
+            if (variant := self._variants.get(words)) is None or variant._is_shut_down:
+                name = f"{self._options['name']} {words}" if "env" not in options else f"{self._options['name']} env"
+                merged = {**self._options, "name": name[:MAX_NAME_CHARS], **_given(options)}
+                merged["env"] = {**self._options.get("env", {}), **(options.get("env") or {})}
+                variant = Executor.__new__(Executor)
+                variant._set_up(self._client, merged, self._fields["max_running"], self._setup)
+                self._variants[words] = variant
+            return variant
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> concurrent.futures.Future[T]:
+        """The function and its arguments are pickled now, and sent in the background."""
+        future = CallFuture(stream := self._open_stream())
+        try:
+            function = self._packer.pack(fn)
+            arguments = pack_arguments(args, kwargs, len(function))
+        except Exception as error:
+            future.set_exception(error)
+        else:
+            stream.add(future, function, arguments)
+        return future
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+    ) -> Iterator[T]:
+        """Results in order. The input is taken at most `buffersize` calls ahead of the reader, so it may be endless."""
+        if chunksize < 1:
+            raise ValueError("chunksize must be >= 1.")
+        if buffersize is not None and not isinstance(buffersize, int):
+            raise TypeError("buffersize must be an integer or None")
+        if buffersize is not None and buffersize < 1:
+            raise ValueError("buffersize must be None or > 0")
+        stream, deadline = self._open_stream(), None if timeout is None else time.monotonic() + timeout
+        rows = zip(*([*each] if type(each) in (list, set, dict) else each for each in iterables), strict=False)
+        if chunksize == 1:
+            work = mapping.Map(stream, self._packer.pack(fn), rows, buffersize)
+        else:
+            chunks = iter(lambda: tuple(islice(rows, chunksize)), ())
+            work = mapping.Map(stream, dump_call(Reduced(over_chunks, fn)), chunks, buffersize)
+        work.executor = self
+        if work in mapping.unread and all(isinstance(each, Sized) for each in iterables):
+            threading.Thread(target=work.run_unread, name="rota_map", daemon=True).start()
+        return work.results(deadline, chunksize > 1)
+
+    def flush(self) -> int | None:
+        """Wait until the server has stored the calls so far. Returns their job's id, or None if there are none."""
+        if self._stream is None:
+            return None
+        self._stream.flush()
+        return self._stream.job_id
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        _finish(self._shut(), wait, cancel_futures)
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None and issubclass(kind, KeyboardInterrupt):
+            _abort(self._shut())
+        else:
+            self.shutdown()
+
+    @cached_property
+    def _max_workers(self) -> int:
+        """Dask keeps this many calls going."""
+        each = self._fields.get("cpus", 1)
+        return self._fields["max_running"] or max(sum(node.cpus // each for node in nodes_of(self._client)), 1)
+
+    def _check_open(self) -> None:
+        if self._is_shut_down or _exiting:
+            after = "shutdown" if self._is_shut_down else "interpreter shutdown"
+            raise RuntimeError(f"cannot schedule new futures after {after}")
+
+    def _open_stream(self) -> Stream:
+        with self._lock:
+            self._check_open()
+            if self._stream is None:
+                worker = {
+                    "python": sys.executable,
+                    "version": platform.python_version(),
+                    "path": _module_path(is_sent="send" in self._fields),
+                    "setup": b2a_base64(self._setup, newline=False).decode(),
+                }
+                self._stream = Stream(self._client, request_of([{**self._fields, "worker": worker}]))
+                weakref.finalize(self, self._stream.close).atexit = False
+            return self._stream
+
+    def _shut(self) -> list[Stream]:
+        with self._lock:
+            self._is_shut_down = True
+            own = [] if self._stream is None else [self._stream]
+            return own + [stream for variant in self._variants.values() for stream in variant._shut()]
+
+
+def _module_path(is_sent: bool) -> list[str]:
+    """What lies below this directory is looked for first among the files that were sent."""
+    path = []
+    for folder in (os.path.abspath(each) for each in sys.path if isinstance(each, str)):
+        inner = os.path.relpath(folder)
+        path += [inner, folder] if is_sent and inner.split("/")[0] != ".." else [folder]
+    return path
+
+
+def _given(options: CallOptions) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _default_name() -> str:
+    name = os.path.basename(getattr(sys.modules["__main__"], "__file__", None) or "")
+    return name[:MAX_NAME_CHARS] if name.isprintable() and name not in ("", "__main__.py") else "python"
+
+
+def _unread(among: list[Stream]) -> list[mapping.Map]:
+    return [work for work in list(mapping.unread) if work.stream in among]
+
+
+def _finish(among: list[Stream], wait: bool, cancel: bool) -> None:
+    try:
+        for work in _unread(among) if wait or cancel else ():
+            work.stop_feeding() if cancel else work.run_unread()
+        for stream in among:
+            if cancel:
+                stream.withdraw_all()
+            if not _unread([stream]):
+                stream.close()
+        for stream in among if wait else ():
+            stream.join()
+    except KeyboardInterrupt:
+        _abort(among)
+        raise
+
+
+def _abort(among: list[Stream]) -> None:
+    """Ctrl-C reaches the workers of a local pool by itself, and these by way of the server."""
+    for work in _unread(among):
+        work.stop_feeding()
+    for stream in among:
+        stream.abort()
+
+
+def _at_exit() -> None:
+    global _exiting
+    _exiting = True
+    if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1"):
+        _abort(list(streams))
+    else:
+        _finish([*streams, *(work.stream for work in list(mapping.unread))], wait=True, cancel=False)
+
+
+threading._register_atexit(_at_exit)  # type: ignore[attr-defined]  # As the standard executors do: ahead of `atexit`.

@@ -1,0 +1,25 @@
+"""The one error that people see."""
+
+
+class RotaError(Exception):
+    """Something that rota will not or cannot do. The message gives the cause and the cure.
+
+    `code` is for programs: it travels in API replies and chooses their HTTP status.
+    """
+
+    def __init__(self, message: str, code: str = "invalid") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def quoted(text: str) -> str:
+    """Someone's input, made short and inert enough to repeat in a message."""
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def suggestion(word: str, choices: list[str]) -> str:
+    """A sentence that names the nearest valid word, or nothing if none is near."""
+    import difflib
+
+    near = difflib.get_close_matches(word[:60], choices, n=1)
+    return f" Did you mean {near[0]}?" if near else ""

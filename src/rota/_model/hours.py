@@ -1,0 +1,112 @@
+"""The hours of the week in which a machine is lent, as people type them."""
+
+import re
+
+from rota._model.errors import RotaError, quoted
+
+DAY_S = 86_400
+WEEK_S = 7 * DAY_S
+
+_DAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
+WEEKDAYS = tuple(day[:3] for day in _DAYS)
+_GROUPS = {"weekday": "mon-fri", "weekend": "sat-sun", "daily": "mon-sun", "noon": "12", "midnight": "0"}
+_CLOCK = r"([0-9]{1,2})(?:[:.h]?([0-9]{2}))? ?(am|pm|h)?"
+_DAY_RANGE = r"[a-z]+(?:-[a-z]+)?"
+_PART = rf"(?:({_DAY_RANGE}(?:[, ]{_DAY_RANGE})*):? ?)?(?:{_CLOCK}-{_CLOCK})?"
+
+
+class Hours:
+    """A night belongs to the day on which it begins. A whole day runs on into the next day's morning, if that
+    day has a night, so that `mon-fri 19-8, sat-sun` has no hole early on Monday."""
+
+    def __init__(self, text: str) -> None:
+        try:
+            self._parts = _read(text)
+        except ValueError:
+            raise RotaError(
+                f"{quoted(text)} does not say when. Write it like 19:00-8:00, 7pm-8am or 'mon-fri 19-8, sat-sun'."
+            ) from None
+        whole = {day for days, start, end in self._parts if end - start == DAY_S for day in days}
+        self._spans = []
+        for days, start, end in self._parts:
+            for day in days:
+                self._spans.append((day * DAY_S + start, (end - start) % DAY_S or DAY_S))
+                if end < start and (day - 1) % 7 in whole:
+                    self._spans.append((day * DAY_S, end))
+
+    def opens_in_s(self, week_s: float) -> float:
+        """0 within the hours. `week_s` counts from Monday's first moment, by the local clock."""
+        if any((week_s - start) % WEEK_S < length for start, length in self._spans):
+            return 0
+        return min((start - week_s) % WEEK_S for start, _ in self._spans)
+
+    def __str__(self) -> str:
+        """How it was understood, in a form that reads back the same."""
+        return "; ".join(
+            _name_days(days) + ("" if end - start == DAY_S else f" {_name_clock(start)}-{_name_clock(end)}")
+            for days, start, end in self._parts
+        )
+
+
+def _read(text: str) -> list[tuple[list[int], int, int]]:
+    if len(text) > 500:
+        raise ValueError
+    text = " ".join(text.lower().split())
+    text = re.sub(rf"\b({'|'.join(_GROUPS)})s?\b", lambda word: _GROUPS[word[1]], text)
+    text = re.sub(r" ?(?:[-\u2013\u2014]|\bto\b|\.\.) ?", "-", text).replace(" and ", ", ")
+    # Single days in a row are a list, as is anything with no space after its commas.
+    text = re.sub(r"(?<![a-z-])([a-z]{3,}), (?=[a-z]+(?:[,;: ]|$))", r"\1,", text)
+    parts, days = [], list(range(7))
+    for piece in re.split(r" ?(?:;|, |(?<![a-z]{3}),|,(?=[0-9])) ?", text.strip(",; ")):
+        match = re.fullmatch(_PART, piece)
+        if not piece or match is None:
+            raise ValueError
+        if match[1]:
+            days = sorted({day for word in re.split("[, ]", match[1]) for day in _days(word)})
+        if match[2] is None:
+            parts.append((days, 0, DAY_S))
+            days = list(range(7))
+            continue
+        start, end = _clock(*match.group(2, 3, 4)) % DAY_S, _clock(*match.group(5, 6, 7)) or DAY_S
+        if start == end or ((match[4] in ("am", "pm")) != (match[7] in ("am", "pm")) and not _plain(match)):
+            raise ValueError
+        parts.append((days, start, end))
+    return parts
+
+
+def _plain(match: re.Match[str]) -> bool:
+    """In `7-11pm` the 7 could be either. In `7pm-0` nothing is in doubt."""
+    hour = match[5] if match[4] in ("am", "pm") else match[2]
+    return not 0 < int(hour) < 12
+
+
+def _days(word: str) -> list[int]:
+    first, last = (_day(name) for name in (word.split("-") * 2)[:2])
+    return [(first + step) % 7 for step in range((last - first) % 7 + 1)]
+
+
+def _day(name: str) -> int:
+    (day,) = (day for day, full in enumerate(_DAYS) if len(name) > 2 and f"{full}s".startswith(name))
+    return day
+
+
+def _clock(hour: str, minute: str | None, half: str | None) -> int:
+    hours, minutes = int(hour), int(minute or 0)
+    if half in ("am", "pm"):
+        if not 1 <= hours <= 12:
+            raise ValueError
+        hours = hours % 12 + 12 * (half == "pm")
+    if minutes > 59 or hours * 60 + minutes > 24 * 60:
+        raise ValueError
+    return hours * 3600 + minutes * 60
+
+
+def _name_days(days: list[int]) -> str:
+    if len(days) == 7:
+        return "daily"
+    names = [WEEKDAYS[day] for day in days]
+    return f"{names[0]}-{names[-1]}" if days[-1] - days[0] == len(days) - 1 > 0 else ",".join(names)
+
+
+def _name_clock(seconds: int) -> str:
+    return f"{seconds // 3600}:{seconds // 60 % 60:02}"

@@ -1,0 +1,98 @@
+"""How ranks are started. Only a gang's hosts look inside, and they import this for its types alone."""
+
+from typing import Any, Literal, TypedDict
+
+
+class RankProgram(TypedDict, total=False):
+    """One of a launch's programs. What it leaves out comes from the launch."""
+
+    command: list[str]
+    ranks: int
+    ranks_per_node: int
+    min_nodes: int
+    hosts: list[Any]
+    env: dict[str, str]
+    cwd: str
+    prefix: str
+    container: list[str]
+
+
+class Launch(TypedDict, total=False):
+    """The keys are those of the options, unless something else is said."""
+
+    programs: list[RankProgram]
+    """A job's launch may have none. Then the job's command is its one program."""
+    name: str
+    once: bool
+    fill_nodes: bool
+    """`mpirun` has a slot for each CPU, whatever the job's ranks."""
+    bare: bool
+    """One process that is no rank, for `mpirun`: it takes no slot, and what it leaves behind lives on."""
+    prefix: str
+    container: list[str]
+
+    ranks: int
+    nodes: int
+    min_nodes: int
+    ranks_per_node: int
+    cpus_per_rank: int
+    use_threads: bool
+    oversubscribe: bool
+    overlap: bool
+    hosts: list[Any]
+    hosts_optional: bool
+    map_by: str
+    sized_by_map: bool
+    rank_by: str
+    bind_to: str
+    cpu_list: str
+    bind_gpus: bool
+    rank_file: list[Any]
+    physical_cpu_ids: bool
+    dry_run: bool
+    report_bindings: bool
+
+    stdin: int | Literal["all", "none"]
+    pty: bool
+    """Rank 0 has a terminal, of the size `window`."""
+    window: tuple[int, int]
+    tag_output: bool
+    label: str
+    """What each line begins with, with {rank} in it."""
+    timestamp_output: bool
+    merge_stderr: bool
+    unbuffered: bool
+    output_dir: str
+    files: list[str | None]
+    """Patterns for each rank's output and error."""
+    append: bool
+    derived_env: dict[str, str]
+    plain: bool
+    """PyTorch's variables are left as they are, and torchrun is a program like any other."""
+    index_argv: bool
+    pipe_to: str
+    detach: bool
+    quiet: bool
+    """Failures are not put into words, because whoever launched it has words of its own."""
+
+    start_timeout_s: float
+    time_s: float
+    grace_s: float
+    on_failure: Literal["stop", "continue"]
+    heartbeat_timeout_s: float
+    independent: bool
+    max_restarts: int
+    continuous: bool
+    hold_at_start: bool
+
+
+class RankRecord(TypedDict):
+    rank: int
+    node: str
+    pid: int | None
+    cpus: list[int] | None
+    """Those that it is bound to."""
+    state: Literal["waiting", "running", "succeeded", "failed", "stopped", "lost"]
+    exit_code: int | None
+    signal: int | None
+    restarts: int

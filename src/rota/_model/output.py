@@ -1,0 +1,86 @@
+"""The placeholders in the name of an output file, and in the values of a job's `derived_env`."""
+
+from __future__ import annotations
+
+import re
+
+from rota._model.errors import RotaError, quoted
+from rota._model.ids import format_id
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Mapping, Sequence
+    from typing import Any
+
+_PLACEHOLDER = r"%([0-9]{0,2})(\{[a-z_]*\}|.?)"
+_OF_FILES = ("j", "A", "a", "x", "N", "%", "{serial}", "{user}")
+_OF_VARIABLES = (
+    *_OF_FILES,
+    *("{restarts}", "{cpus}", "{gpus}", "{started_at}", "{ends_at}"),
+    *("{queue}", "{uid}", "{gid}", "{python}", "{packages}"),
+    *("{nodes}", "{node_count}", "{node_cpus}", "{node_slots}"),
+)
+
+
+def check_pattern(pattern: str) -> str:
+    if unknown := _unknown(pattern, _OF_FILES):
+        raise RotaError(
+            f"{quoted(pattern)} has the unknown placeholder {unknown}. Use %j (the id, as 7 or 7_3), "
+            "%A (job), %a (task), %x (name), %N (node), or %% for a percent sign."
+        )
+    return pattern
+
+
+def check_derived(patterns: dict[str, str]) -> dict[str, str]:
+    for name, pattern in patterns.items():
+        if unknown := _unknown(pattern, _OF_VARIABLES):
+            raise RotaError(f"The variable {quoted(name)} has the unknown placeholder {unknown}. Write %% for a %.")
+    return patterns
+
+
+def _unknown(pattern: str, known: tuple[str, ...]) -> str | None:
+    return next((f"%{key}" for _, key in re.findall(_PLACEHOLDER, pattern) if key not in known), None)
+
+
+def facts_of(
+    job: int, task: int | None, name: str, node: str, serial: int | None = None, user: str = ""
+) -> dict[str, object]:
+    names = {"j": format_id(job, task), "A": job, "a": task or 0, "x": name.replace("/", "_"), "N": node}
+    return {**names, "serial": serial or job, "user": user}
+
+
+def expand(pattern: str, facts: Mapping[str, object]) -> str:
+    """A width, as in %4a, pads a number with zeros."""
+
+    def value(match: re.Match[str]) -> str:
+        fact = "%" if match[2] == "%" else facts[match[2].strip("{}")]
+        return str(fact).zfill(int(match[1] or 0) if isinstance(fact, int) else 0)
+
+    return re.sub(_PLACEHOLDER, value, pattern)
+
+
+def derive(patterns: Mapping[str, str], facts: Mapping[str, object]) -> dict[str, str]:
+    """A variable whose whole value would be a fact that is None is left out."""
+    absent = {f"%{{{name}}}" for name, fact in facts.items() if fact is None}
+    return {name: expand(pattern, facts) for name, pattern in patterns.items() if pattern not in absent}
+
+
+def facts_of_nodes(members: Sequence[Mapping[str, Any]]) -> dict[str, object]:
+    return {
+        "nodes": ",".join(each["node"] for each in members),
+        "node_count": len(members),
+        "node_cpus": packed(each["cpus"] for each in members),
+        "node_slots": packed(each["slots"] for each in members),
+    }
+
+
+def packed(counts: Iterable[int]) -> str:
+    """As `2(x3),1`."""
+    from itertools import groupby
+
+    runs = ((count, len(list(same))) for count, same in groupby(counts))
+    return ",".join(f"{count}(x{times})" if times > 1 else str(count) for count, times in runs)
+
+
+def is_per_task(pattern: str) -> bool:
+    return any(key in ("j", "a", "{serial}") for _, key in re.findall(_PLACEHOLDER, pattern))

@@ -1,0 +1,42 @@
+"""Amounts of what a node has."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+CARD = 1000
+"""GPUs are booked in thousandths, so that shares of one add up exactly."""
+
+
+def in_gpus(milli_gpus: int) -> int | float:
+    return milli_gpus / CARD if milli_gpus % CARD else milli_gpus // CARD
+
+
+class Resources(NamedTuple):
+    cpus: int
+    memory_bytes: int
+    milli_gpus: int
+
+    @staticmethod
+    def of(cpus: int, memory_bytes: int | None, gpus: float | None) -> "Resources":
+        """From amounts as people give them."""
+        return Resources(cpus, memory_bytes or 0, round((gpus or 0) * CARD))
+
+    @property
+    def gpus(self) -> int | float:
+        return in_gpus(self.milli_gpus)
+
+    @property
+    def shown(self) -> tuple[int, int, int | float]:
+        return self.cpus, self.memory_bytes, self.gpus
+
+    def fits(self, room: Sequence[int]) -> bool:
+        """What it asks nothing of may be overdrawn."""
+        cpus, memory_bytes, gpus = self
+        return (
+            (cpus <= room[0] or not cpus)
+            and (memory_bytes <= room[1] or not memory_bytes)
+            and (gpus <= room[2] or not gpus)
+        )
+
+
+NOTHING = Resources(0, 0, 0)

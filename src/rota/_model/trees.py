@@ -1,0 +1,105 @@
+"""A tree of files as it travels: a list of names, with the SHA-256 of each file's content.
+
+`parse_tree` accepts only a tree that stays inside its folder, whoever wrote it.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from rota._model.errors import RotaError, quoted
+from rota._model.limits import MAX_LISTING_BYTES, MAX_TREE_BYTES, MAX_TREE_FILES
+
+FORMAT = 1
+DIGEST = "[0-9a-f]{64}"
+_LONGEST_PATH_BYTES = 2048
+_MOST_NOTES = 10
+
+
+class Entry(NamedTuple):
+    path: str
+    kind: Literal["file", "program", "link", "folder"]
+    value: str = ""
+    """A file's digest, or a link's target."""
+    size: int = 0
+    changed_at: int = 0
+
+    @property
+    def is_file(self) -> bool:
+        return self.kind in ("file", "program")
+
+
+class Tree(NamedTuple):
+    entries: list[Entry]
+    notes: list[str]
+    """What was left out, and why."""
+
+    def sizes(self) -> dict[str, int]:
+        return {each.value: each.size for each in self.entries if each.is_file}
+
+    def dump(self) -> bytes:
+        listing = {"format": FORMAT, "entries": sorted(self.entries), "notes": self.notes[:_MOST_NOTES]}
+        return json.dumps(listing, separators=(",", ":")).encode()
+
+
+def check_size(files: int, size_bytes: int, what: str, cure: str) -> None:
+    if files > MAX_TREE_FILES or size_bytes > MAX_TREE_BYTES:
+        limit = f"{MAX_TREE_FILES:,} files" if files > MAX_TREE_FILES else f"{MAX_TREE_BYTES // 2**30} GiB"
+        raise RotaError(f"{what} comes to more than the limit of {limit}. {cure}", "too_large")
+
+
+def is_digest(text: object) -> bool:
+    return isinstance(text, str) and re.fullmatch(DIGEST, text) is not None
+
+
+def is_inner_path(path: str) -> bool:
+    try:
+        data = path.encode(errors="surrogateescape")
+    except UnicodeError:
+        return False
+    is_only_spelling = data.decode(errors="surrogateescape") == path
+    names_are_plain = all(name not in (b"", b".", b"..") and len(name) < 256 for name in data.split(b"/"))
+    return is_only_spelling and names_are_plain and b"\0" not in data and len(data) <= _LONGEST_PATH_BYTES
+
+
+def is_inner_link(path: str, target: str) -> bool:
+    """It may climb only at its start, through real folders. After a name, which may be a link, .. leads anywhere."""
+    names = target.split("/")
+    climbs = next((at for at, name in enumerate(names) if name != ".."), len(names))
+    rest = "/".join(names[climbs:])
+    return climbs <= path.count("/") and (climbs == len(names) or target == "." or is_inner_path(rest))
+
+
+def parents(path: str) -> Iterable[str]:
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
+def parse_tree(data: bytes) -> Tree:
+    try:
+        listing = json.loads(data) if len(data) <= MAX_LISTING_BYTES else {}
+        if listing["format"] != FORMAT:
+            raise RotaError("A list of files was made by a newer rota. Upgrade rota on this machine.")
+        entries = [Entry(*each) for each in listing["entries"]]
+        notes = [str(each)[:300] for each in listing.get("notes", [])[:_MOST_NOTES]]
+        if any(tuple(map(type, each)) != (str, str, str, int, int) for each in entries):
+            raise TypeError
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise RotaError("A list of files is not in rota's format.") from None
+    kinds = {each.path: each.kind for each in entries}
+    if len(kinds) < len(entries):
+        raise RotaError("A list of files has one name twice.")
+    for entry in entries:
+        if not _is_sound(entry) or any(kinds.get(each, "folder") != "folder" for each in parents(entry.path)):
+            raise RotaError(f"A list of files has {quoted(entry.path)}, which is unsound or leads out of its folder.")
+    check_size(len(entries), sum(each.size for each in entries), "A list of files", "Send less.")
+    return Tree(entries, notes)
+
+
+def _is_sound(entry: Entry) -> bool:
+    if not (is_inner_path(entry.path) and entry.size >= 0 and 0 <= entry.changed_at < 2**33):
+        return False
+    if entry.kind == "link":
+        return is_inner_link(entry.path, entry.value)
+    return entry.kind == "folder" or (entry.is_file and is_digest(entry.value))

@@ -1,0 +1,113 @@
+"""When to submit a pilot, withdraw one, or give up. It has no clock and does no I/O."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from msgspec import Struct
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 2.0, 600.0
+_LONGEST_PROBLEM = 400
+
+
+class Terms(Struct, frozen=True, kw_only=True):
+    cpus: int = 1
+    memory_bytes: int | None = None
+    gpus: int = 0
+    time_s: float = 3600
+    max_pilots: int = 4
+    max_queued: int = 2
+    max_failures: int = 10
+    idle_s: float = 300
+    guests: bool = False
+    features: list[str] = []
+    address: str | None = None
+    options: list[str] = []
+    slurm_folder: str = ""
+    slurm_conf: str | None = None
+
+    @property
+    def margin_s(self) -> float:
+        """Of Slurm's time, what is kept for stopping jobs and telling the server."""
+        return min(self.time_s / 10, 60)
+
+    @property
+    def for_s(self) -> float:
+        return self.time_s - self.margin_s
+
+
+class Listed(NamedTuple):
+    """A job as Slurm lists it."""
+
+    id: str
+    is_queued: bool
+    reason: str = ""
+
+
+class Pilot(Struct):
+    invitation: str | None = None
+    joined: bool = False
+    withdrawn: bool = False
+    """It is no failure if it never joins, or it has been counted as one already."""
+    listed: Listed | None = None
+
+
+class Source(Struct):
+    """Its pilots go by the names of their nodes, which are also those of their jobs in Slurm."""
+
+    terms: Terms
+    pilots: dict[str, Pilot] = {}
+    failures: int = 0
+    problem: str | None = None
+    paused: bool = False
+    retry_at: float = 0
+    surplus_since: float | None = None
+
+    @property
+    def coming(self) -> list[str]:
+        return [name for name, pilot in self.pilots.items() if not (pilot.joined or pilot.withdrawn)]
+
+    def on_connected(self, nodes: Collection[str]) -> None:
+        for name in nodes:
+            if (pilot := self.pilots.get(name)) and not pilot.joined:
+                pilot.joined = True
+                if not self.paused:
+                    self.resume()
+
+    def on_listing(self, listing: Mapping[str, Listed]) -> list[str]:
+        """Returns the pilots that Slurm no longer has."""
+        for name, pilot in self.pilots.items():
+            pilot.listed = listing.get(name)
+        return [name for name in self.pilots if name not in listing]
+
+    def on_gone(self, now: float, name: str, last_words: str) -> None:
+        pilot = self.pilots.pop(name)
+        if not (pilot.joined or pilot.withdrawn):
+            self.on_failure(now, f"{name} ended without joining the pool: {last_words}")
+
+    def on_failure(self, now: float, problem: str) -> None:
+        self.failures += 1
+        self.problem = " ".join("".join(char if char.isprintable() else " " for char in problem).split())
+        self.problem = self.problem[:_LONGEST_PROBLEM].rstrip(".")
+        self.retry_at = now + min(_FIRST_PAUSE_S * 2 ** min(self.failures - 1, 20), _LONGEST_PAUSE_S)
+        self.paused = self.paused or self.failures >= self.terms.max_failures
+
+    def resume(self) -> None:
+        self.failures, self.problem, self.paused, self.retry_at = 0, None, False, 0
+
+    def to_submit(self, now: float, wanted: int) -> int:
+        """After a failure they go one at a time, until one joins."""
+        if self.paused or now < self.retry_at:
+            return 0
+        at_once = min(wanted, 1 if self.failures else self.terms.max_queued)
+        return max(min(at_once - len(self.coming), self.terms.max_pilots - len(self.pilots)), 0)
+
+    def to_withdraw(self, now: float, wanted: int) -> list[str]:
+        """A place in Slurm's queue is hard won, so it is kept as long as an idle pilot would be."""
+        queued = [name for name in self.coming if (listed := self.pilots[name].listed) and listed.is_queued]
+        surplus = queued[::-1][: len(queued) if self.paused else max(len(self.coming) - wanted, 0)]
+        if not surplus:
+            self.surplus_since = None
+        elif self.surplus_since is None:
+            self.surplus_since = now
+        is_due = self.paused or (self.surplus_since is not None and now - self.surplus_since >= self.terms.idle_s)
+        return surplus if is_due else []

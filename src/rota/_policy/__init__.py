@@ -1,0 +1,1 @@
+"""Who runs next, and where. Reads the books and the queue, changes neither, and returns plans."""

@@ -1,0 +1,1 @@
+"""What crosses a connection: messages between server and agent, and the bodies of the HTTP API."""

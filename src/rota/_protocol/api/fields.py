@@ -1,0 +1,35 @@
+"""What requests are made of, with the bounds on each kind of value."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from rota._model import limits
+
+Count = Annotated[int, Meta(ge=0, le=limits.MAX_COUNT)]
+Positive = Annotated[int, Meta(ge=1, le=limits.MAX_COUNT)]
+Gpus = Annotated[float, Meta(ge=0, le=limits.MAX_COUNT)]
+"""A whole number of cards, or a share of one."""
+Natural = Annotated[int, Meta(ge=0, le=limits.MAX_JOB_ID)]
+Seconds = Annotated[float, Meta(ge=limits.MIN_DURATION_S, le=limits.MAX_DURATION_S)]
+Bytes = Annotated[int, Meta(gt=0, le=limits.MAX_SIZE_BYTES)]
+Label = Annotated[str, Meta(max_length=limits.MAX_NAME_CHARS)]
+Name = Annotated[str, Meta(min_length=1, max_length=limits.MAX_NAME_CHARS)]
+Path = Annotated[str, Meta(min_length=1, max_length=4096)]
+Digest = Annotated[str, Meta(pattern="^[0-9a-f]{64}$")]
+Names = Annotated[list[Name], Meta(max_length=limits.MAX_DEPENDENCIES)]
+Words = Annotated[list[Name], Meta(max_length=limits.MAX_WISHES)]
+Text = Annotated[str, Meta(max_length=4096)]
+Tags = Annotated[dict[Name, Text], Meta(max_length=limits.MAX_WISHES)]
+Ids = Annotated[list[str], Meta(min_length=1, max_length=limits.MAX_JOBS_PER_REQUEST)]
+PageSize = Annotated[int, Meta(ge=1, le=limits.MAX_PAGE)]
+Moment = Annotated[float, Meta(gt=0, le=1e11)]
+Patience = Annotated[float, Meta(ge=0, le=60)]
+Hertz = Annotated[int, Meta(ge=10**6, le=10**11)]
+Cells = Annotated[int, Meta(ge=0, le=65_535)]
+Window = tuple[Cells, Cells]
+"""Rows and columns."""
+
+
+class Request(Struct, forbid_unknown_fields=True, kw_only=True):
+    """Takes nothing."""

@@ -1,0 +1,121 @@
+"""The API's bodies for ranks: how a job's are launched, and the record of its steps."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from rota._model import limits
+
+_Positive = Annotated[int, Meta(ge=1, le=limits.MAX_COUNT)]
+_Seconds = Annotated[float, Meta(gt=0, le=limits.MAX_DURATION_S)]
+_Name = Annotated[str, Meta(min_length=1, max_length=limits.MAX_NAME_CHARS)]
+_Text = Annotated[str, Meta(min_length=1, max_length=4096)]
+
+
+class _Part(Struct, forbid_unknown_fields=True, kw_only=True, omit_defaults=True):
+    pass
+
+
+class HostLine(Struct, forbid_unknown_fields=True, kw_only=True):
+    name: _Name
+    slots: _Positive | None = None
+    max_slots: _Positive | None = None
+
+
+class RankLine(_Part):
+    host: _Name
+    slot: _Text
+
+
+class RankProgram(_Part):
+    """One of several programs. Ranks number on from one to the next."""
+
+    command: Annotated[list[str], Meta(min_length=1)]
+    ranks: _Positive
+    ranks_per_node: _Positive | None = None
+    min_nodes: _Positive | None = None
+    hosts: list[HostLine] = []
+    env: dict[str, str] = {}
+    cwd: _Text | None = None
+    prefix: _Text | None = None
+    container: list[str] = []
+
+
+class Launch(_Part):
+    """With `programs`, the job's `command` only says in listings what it is."""
+
+    programs: Annotated[list[RankProgram], Meta(max_length=1000)] = []
+    once: bool = False
+    fill_nodes: bool = False
+    prefix: _Text | None = None
+    container: list[str] = []
+    hosts: list[HostLine] = []
+    map_by: _Name | None = None
+    sized_by_map: bool = False
+    """A `map_by` like 3:socket says how many ranks there are, and the job's own count only what it holds."""
+    rank_by: _Name | None = None
+    bind_to: _Name | None = None
+    cpu_list: _Text | None = None
+    use_threads: bool = False
+    bind_gpus: bool = False
+    rank_file: list[RankLine] = []
+    physical_cpu_ids: bool = False
+    dry_run: bool = False
+    report_bindings: bool = False
+    stdin: Annotated[int, Meta(ge=0, le=limits.MAX_COUNT)] | Literal["all", "none"] | None = None
+    tag_output: bool = False
+    timestamp_output: bool = False
+    merge_stderr: bool = False
+    unbuffered: bool = False
+    output_dir: _Text | None = None
+    index_argv: bool = False
+    start_timeout_s: _Seconds | None = None
+    on_failure: Literal["stop", "continue"] | None = None
+    heartbeat_timeout_s: _Seconds | None = None
+    independent: bool = False
+    hold_at_start: bool = False
+
+
+class RankView(Struct):
+    rank: int
+    node: str
+    pid: int | None
+    cpus: list[int] | None
+    """Those that it is bound to, if it is."""
+    state: Literal["waiting", "running", "succeeded", "failed", "stopped", "lost"]
+    exit_code: int | None
+    signal: int | None
+    restarts: int
+
+
+class StepNode(Struct):
+    node: str
+    launch_delay_s: float | None
+    """From when the step was asked for, or the job's first host began, until this node's ranks ran."""
+    round_trip_s: float | None
+    """The longest to the peers that it probed."""
+
+
+class Step(Struct):
+    """A gang whose command is run as ranks has that as its step 0."""
+
+    step: Annotated[int, Meta(ge=0, le=limits.MAX_JOB_ID)]
+    name: str
+    started_at: float
+    ended_at: float | None
+    exit_code: int | None
+    nodes: list[StepNode]
+    ranks: list[RankView]
+
+
+class StepsQuery(Struct, forbid_unknown_fields=True, kw_only=True):
+    attempt: _Positive | None = None
+    """By default the latest."""
+    after: Annotated[int, Meta(ge=-1, le=limits.MAX_JOB_ID)] = -1
+    limit: Annotated[int, Meta(ge=1, le=limits.MAX_PAGE)] = 100
+
+
+class Steps(Struct):
+    attempt: int | None
+    steps: list[Step]
+    next: int | None

@@ -1,0 +1,99 @@
+"""Acting as a job's user, on a `--system` node. Root does nothing else with a path that a user can alter.
+
+Only the effective ids change, so that the user can neither signal the runner nor look into it. A job's process
+gives up the others before it is executed. `acting` makes the bare system calls, since the C library's would
+change every thread.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import pwd
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rota._runner import tree
+
+CALLS = {
+    "x86_64": (116, 119, 117),
+    "aarch64": (159, 149, 147),
+    "riscv64": (159, 149, 147),
+    "ppc64le": (81, 169, 164),
+    "s390x": (206, 210, 208),
+}.get(os.uname().machine)
+_SETGROUPS, _SETRESGID, _SETRESUID = range(3)
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_PR_CAP_AMBIENT, _CLEAR_ALL = 47, 4
+
+
+class Refused(ValueError):
+    exit_code = 126
+
+
+def _call(which: int, *arguments: object) -> None:
+    assert CALLS is not None
+    if _LIBC.syscall(CALLS[which], *arguments):
+        raise OSError(ctypes.get_errno(), f"cannot change accounts: {os.strerror(ctypes.get_errno())}")
+
+
+class Account:
+    def __init__(self, name: str) -> None:
+        """It may have to ask a directory server, so it can block."""
+        try:
+            entry = pwd.getpwnam(name)
+        except KeyError:
+            entry = None
+        if entry is None or entry.pw_name != name:
+            raise Refused(f"it has no account named {name}. Ask its administrator for one")
+        if entry.pw_uid == 0:
+            raise Refused("a --system node runs nothing as root. Sign in as a person: see `rota invite --user NAME`")
+        self.uid, self.gid, self.home = entry.pw_uid, entry.pw_gid, entry.pw_dir
+        self.groups = sorted(set(os.getgrouplist(name, entry.pw_gid)))
+        self.variables = {"HOME": self.home, "USER": name, "LOGNAME": name}
+
+    @contextmanager
+    def acting(self) -> Iterator[None]:
+        """In this thread alone. A process that is started meanwhile must call `become`."""
+        if os.geteuid() == self.uid:
+            yield
+            return
+        uid, gid = ctypes.c_uint(self.uid), ctypes.c_uint(self.gid)
+        _LIBC.prctl(_PR_CAP_AMBIENT, _CLEAR_ALL, 0, 0, 0)
+        try:
+            _call(_SETGROUPS, len(self.groups), (ctypes.c_uint * len(self.groups))(*self.groups))
+            _call(_SETRESGID, 0, gid, 0)
+            _call(_SETRESUID, 0, uid, 0)
+            self._verify()
+            yield
+        finally:
+            _call(_SETRESUID, 0, 0, 0)
+            _call(_SETRESGID, 0, 0, 0)
+            _call(_SETGROUPS, 0, None)
+
+    def become(self) -> None:
+        """For good, in a child that was forked while acting."""
+        os.setresgid(self.gid, self.gid, self.gid)
+        os.setresuid(self.uid, self.uid, self.uid)
+
+    def _verify(self) -> None:
+        powers = tree.read("/proc/thread-self/status").partition(b"\nCapEff:")[2].partition(b"\n")[0]
+        is_them = (os.geteuid(), os.getegid(), sorted(os.getgroups())) == (self.uid, self.gid, self.groups)
+        if not is_them or int(powers or b"1", 16):
+            raise Refused("its agent could not give up root's powers")
+
+    def folder_in(self, commons: str) -> str:
+        """Theirs, for what rota keeps for their jobs. Only root can alter the path up to it."""
+        open_commons(commons)
+        os.makedirs(path := f"{commons}/{self.uid}", 0o700, exist_ok=True)
+        os.chown(path, self.uid, self.gid)
+        return path
+
+
+def open_commons(path: str) -> None:
+    """Root's folder that jobs can pass through, and cannot list."""
+    os.makedirs(path, 0o700, exist_ok=True)
+    if (found := os.lstat(path)).st_uid or not stat.S_ISDIR(found.st_mode):
+        raise OSError(0, f"{path} is not root's own folder. Remove it, or choose another place with --scratch")
+    os.chmod(path, 0o711)

@@ -1,0 +1,92 @@
+"""An attempt's cgroup, inside the tree that is delegated to the agent. Files that an older kernel lacks are skipped."""
+
+import os
+from contextlib import suppress
+
+from rota._runner import tree
+
+LEAF = "agent"
+"""Where the agent and its runners live, since a cgroup that has children may hold no process."""
+_PERIOD_US = 100_000
+_LEAST_QUOTA_US = 1000
+
+
+def write(path: str, value: object) -> None:
+    fd = os.open(path, os.O_WRONLY)
+    try:
+        os.write(fd, str(value).encode())
+    finally:
+        os.close(fd)
+
+
+class Cgroup:
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def _offer(self, name: str, value: object) -> bool:
+        try:
+            write(f"{self.path}/{name}", value)
+        except OSError:
+            return False
+        return True
+
+    def counts(self, name: str) -> dict[bytes, int]:
+        words = tree.read(f"{self.path}/{name}").split()
+        return dict(zip(words[::2], map(int, words[1::2]), strict=True))
+
+    def enter(self) -> None:
+        """So that the next child of this process is born here."""
+        os.makedirs(self.path, exist_ok=True)
+        write(f"{self.path}/cgroup.procs", 0)
+
+    def leave(self) -> None:
+        write(f"{os.path.dirname(self.path)}/{LEAF}/cgroup.procs", 0)
+
+    def gather(self) -> None:
+        """Take in every descendant of this process. Once all are in, none can be born outside."""
+        os.mkdir(self.path)
+        inside: set[int] = set()
+        while outside := [pid for pid in tree.descendants() if pid not in inside]:
+            inside.update(outside, map(int, tree.read(f"{self.path}/cgroup.procs").split()))
+            for pid in outside:
+                with suppress(ProcessLookupError):
+                    write(f"{self.path}/cgroup.procs", pid)
+
+    def forbid_swap(self) -> None:
+        self._offer("memory.swap.max", 0)
+
+    def limit_memory(self, most_bytes: int) -> bool:
+        """Whether the kernel will now kill at that limit."""
+        return self._offer("memory.max", most_bytes)
+
+    def kill_as_one(self, whole: bool) -> bool:
+        """Whether the kernel, short of memory, kills every process here or only the largest."""
+        return self._offer("memory.oom.group", int(whole))
+
+    def limit_cpus(self, cpus: float | None) -> None:
+        quota = "max" if cpus is None else max(round(cpus * _PERIOD_US), _LEAST_QUOTA_US)
+        self._offer("cpu.max", f"{quota} {_PERIOD_US}")
+
+    def weigh(self, cpus: int, yielding: bool) -> None:
+        self._offer("cpu.weight", 1 if yielding else min(max(10 * cpus, 1), 10_000))
+        self._offer("io.weight", 1 if yielding else 100)
+
+    def freeze(self, frozen: bool) -> bool:
+        return self._offer("cgroup.freeze", int(frozen))
+
+    def kill(self) -> bool:
+        return self._offer("cgroup.kill", 1)
+
+    def memory(self) -> tuple[int, int]:
+        """Bytes that are the attempt's own, and bytes of cached files, which the kernel can take back."""
+        stat = self.counts("memory.stat")
+        return stat.get(b"anon", 0) + stat.get(b"shmem", 0), stat.get(b"file", 0) - stat.get(b"shmem", 0)
+
+    def peak_bytes(self) -> int:
+        """Cached files included."""
+        return int(tree.read(f"{self.path}/memory.peak") or 0)
+
+    def remove(self) -> None:
+        for folder, _, _ in os.walk(self.path, topdown=False):  # A job may have made cgroups of its own.
+            with suppress(OSError):
+                os.rmdir(folder)

@@ -1,0 +1,46 @@
+"""Starting a process with what `posix_spawn` cannot give: a controlling terminal, or a user's ids for good."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import signal
+import subprocess
+import termios
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
+
+    from rota._runner.accounts import Account
+
+
+def spawn(
+    argv: list[str],
+    variables: dict[bytes, bytes],
+    streams: tuple[int, int, int],
+    defaults: Iterable[int],
+    passed: Sequence[int],
+    account: Account | None,
+    on_terminal: bool,
+) -> int:
+    """On a terminal it leads a session that the terminal controls, which is what job control needs."""
+
+    def take_over() -> None:
+        if on_terminal:
+            os.setsid()
+            fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+        else:
+            os.setpgid(0, 0)
+        for number in defaults:
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        if account is not None:
+            account.become()
+
+    stdin, stdout, stderr = streams
+    process = subprocess.Popen(
+        argv, env=variables, stdin=stdin, stdout=stdout, stderr=stderr, pass_fds=passed, preexec_fn=take_over
+    )
+    process.returncode = 0  # The caller reaps it, and `subprocess` must not.
+    return process.pid

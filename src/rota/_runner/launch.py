@@ -1,0 +1,335 @@
+"""Turning a program into a process: its directory, environment, files and command line."""
+
+from __future__ import annotations
+
+import errno
+import os
+import signal
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from functools import partial, wraps
+
+from rota._model import credential
+from rota._model.output import expand, is_per_task
+from rota._runner import checkpoints, derived, slot, tree
+from rota._runner.pipes import Spool
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from typing import Any, Concatenate, ParamSpec, TypeVar
+
+    from rota._model.program import Program
+    from rota._runner.accounts import Account
+    from rota._runner.hosting import Hosting
+
+    P = ParamSpec("P")
+    T = TypeVar("T")
+
+_RESETTABLE = tuple(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
+_BASIC_VARIABLES = {
+    name: os.environ[name] for name in ("PATH", "HOME", "USER", "LOGNAME", "LANG") if name in os.environ
+}
+_OWN_VARIABLES = (
+    *credential.VARIABLES,
+    checkpoints.VARIABLE,
+    "ROTA_GANG",
+    "ROTA_TASK_ID",
+    "ROTA_SERIAL",
+    "ROTA_QUEUE",
+    "ROTA_STEP",
+    "ROTA_LINE",
+    "ROTA_PART_NODES",
+)
+_AS_WE_ARE = nullcontext()
+_USERS_PATH = "/usr/local/bin:/usr/bin:/bin"
+_SEND = "Where nodes share no disk, add `--send .` to ship this folder"
+
+
+class CannotStart(Exception):
+    def __init__(self, message: str, exit_code: int = 126) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
+def _as_user(method: Callable[Concatenate[Launcher, P], T]) -> Callable[Concatenate[Launcher, P], T]:
+    @wraps(method)
+    def acting(self: Launcher, /, *arguments: P.args, **options: P.kwargs) -> T:
+        with self.acting():
+            return method(self, *arguments, **options)
+
+    return acting
+
+
+class Launcher:
+    """Starts the attempts of one job."""
+
+    def __init__(self, folder: str, runner_id: str, null_fd: int, order: dict[str, Any]) -> None:
+        self.null_fd = null_fd
+        self.folder = self._users_folder = folder
+        self.runner_id = runner_id
+        self.program: Program = order["program"]
+        self._script_path = f"{folder}/runners/{runner_id}.script"
+        self._account: Account | None = None
+        program, base = self.program, _BASIC_VARIABLES
+        if order.get("commons"):
+            base = base | {"PATH": _USERS_PATH} | self._take_account(order["user"], order["commons"])
+        base = base if order["environment"] is None else order["environment"]
+        self.environment = {name: value for name, value in base.items() if name not in _OWN_VARIABLES}
+        self.environment.update(program["env"])
+        self._script_command: list[str] | None = None
+        self._shared: tuple[object, dict[bytes, bytes]] = None, {}
+        apart = program["error"] not in (None, program["output"]) or (program["attached"] and program["output"] is None)
+        self._streams = (0, 1) if apart else (0,)
+
+    def _take_account(self, user: str, commons: str) -> dict[str, str]:
+        from rota._runner import accounts
+
+        for module in (
+            "shutil",
+            "rota._runner.forking",
+            "rota._runner.terminal",
+        ):  # The user may be unable to read them.
+            __import__(module)
+        self._account = account = accounts.Account(user)
+        self._users_folder = account.folder_in(commons)
+        self._script_path = f"{self._users_folder}/{self.runner_id}.script"
+        os.environ.update(account.variables)
+        return account.variables
+
+    def acting(self) -> AbstractContextManager[None]:
+        """For whatever the job's user could have a hand in."""
+        return _AS_WE_ARE if self._account is None else self._account.acting()
+
+    @_as_user
+    def tidy_up(self) -> None:
+        """The agent removes a script in its own folder."""
+        if self._account is not None and self._script_command is not None:
+            self._script_command = None
+            with suppress(OSError):
+                os.unlink(self._script_path)
+
+    @_as_user
+    def prepare(
+        self, order: dict[str, Any], files: ExitStack, spools: list[Spool], is_peer: bool = False
+    ) -> tuple[list[str], int, int]:
+        """Do all that touches the user's paths, and so might hang. Returns the command and its outputs."""
+        self.enter()
+        if is_peer:  # The gang's output goes to its first node. Only a fault of the host would show here.
+            log_fd = 2 if self._account is None else self.null_fd
+            return self._command(order["line"]), log_fd, log_fd
+        if window := self.program.get("terminal"):
+            from rota._runner.terminal import Screen
+
+            spools.append(screen := Screen(slot.spool_path(self.folder, order["key"], 0), window))
+            files.callback(os.close, screen.write_fd)
+            return self._command(None), screen.write_fd, screen.write_fd
+        fds = [self._open_output(order, stream, files, spools) for stream in self._streams]
+        return self._command(order["line"]), fds[0], fds[-1]
+
+    @_as_user
+    def enter(self) -> None:
+        cwd = self.program["cwd"] or os.path.expanduser("~")
+        try:
+            os.chdir(cwd)
+        except OSError as error:
+            raise CannotStart(f"cannot enter the directory {cwd}: {error.strerror}. {_SEND}") from None
+        umask = self.program["umask"]
+        os.umask(0o022 if umask is None else umask)
+
+    @_as_user
+    def open_input(self, order: dict[str, Any], files: ExitStack) -> int:
+        path = expand(self.program["input"], derived.names(self.program, order))
+        try:
+            os.set_blocking(fd := os.open(path, os.O_RDONLY | os.O_NOCTTY | os.O_NONBLOCK), True)
+        except OSError as error:
+            raise CannotStart(f"cannot read its input from {os.path.abspath(path)}: {error.strerror}") from None
+        files.callback(os.close, fd)
+        return fd
+
+    @_as_user
+    def make_checkpoint_folder(self, order: dict[str, Any], is_peer: bool) -> checkpoints.Folder | None:
+        try:
+            folder = checkpoints.make(self.program, self._users_folder, order["key"], is_peer)
+        except OSError as error:
+            raise CannotStart(f"cannot make the folder for checkpoints, {error.filename}: {error.strerror}") from None
+        if folder is not None:
+            order["variables"][checkpoints.VARIABLE] = folder.path
+        if wish := self.program.get("checkpoints"):
+            order["checkpoint_interval_s"] = wish["interval_s"]
+        return folder
+
+    @_as_user
+    def share_outputs(self, order: dict[str, Any], files: ExitStack, spools: list[Spool]) -> tuple[int, int]:
+        """For one process that runs many tasks. `aim` says whose output is in the pipes."""
+        for stream in self._streams:
+            spools.append(Spool(stream, self._target(order, stream), brief=True))
+            files.callback(os.close, spools[-1].write_fd)
+        return spools[0].write_fd, spools[-1].write_fd
+
+    def aim(self, spools: list[Spool], order: dict[str, Any]) -> None:
+        for spool in spools:
+            spool.target = self._target(order, spool.stream)
+
+    @_as_user
+    def spawn(
+        self,
+        order: dict[str, Any],
+        command: list[str],
+        streams: tuple[int, int, int],
+        passed: Sequence[int] = (),
+        variables: dict[bytes, bytes] | None = None,
+    ) -> int:
+        def attempt(argv: list[str]) -> int:
+            environment = variables or self._variables(order)
+            if (on_terminal := "terminal" in self.program and os.isatty(streams[0])) or self._account:
+                from rota._runner import forking
+
+                return forking.spawn(argv, environment, streams, _RESETTABLE, passed, self._account, on_terminal)
+            return os.posix_spawnp(
+                argv[0],
+                argv,
+                environment,
+                file_actions=[(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(streams)],
+                setpgroup=0,  # Not setsid, which conda's Python lacks. The runner's session has no terminal anyway.
+                setsigdef=_RESETTABLE,
+                setsigmask=(),
+            )
+
+        try:
+            for fd in passed:
+                os.set_inheritable(fd, True)
+            try:
+                return attempt(command)
+            except OSError as error:
+                if error.errno != errno.ENOEXEC:
+                    raise
+                # As a shell would, take a file with no #! line for a shell script.
+                return attempt(["/bin/sh", "-c", 'exec "$0" "$@"', *command])
+        except FileNotFoundError:
+            raise CannotStart(_not_found(command[0]), 127) from None
+        except OSError as error:
+            raise CannotStart(f"cannot run {command[0]}: {error.strerror}") from None
+        finally:
+            for fd in passed:
+                os.set_inheritable(fd, False)
+
+    @_as_user
+    def spawn_host(
+        self, order: dict[str, Any], command: list[str], streams: tuple[int, int, int], host: Hosting
+    ) -> int:
+        """The command and the environment are for its ranks."""
+        from rota._runner import hosting
+
+        variables = {os.fsdecode(name): os.fsdecode(text) for name, text in self._variables(order).items()}
+        host.give_order(order, self.program, command, variables, "OMP_NUM_THREADS" in self.environment)
+        own = {os.fsencode(name): os.fsencode(text) for name, text in hosting.own_variables(variables).items()}
+        with host.theirs:
+            return self.spawn(order, hosting.command(host.theirs.fileno()), streams, [host.theirs.fileno()], own)
+
+    def _variables(self, order: dict[str, Any]) -> dict[bytes, bytes]:
+        """Most are worked out once for all the tasks of a slot, whose orders share their parts."""
+        if self._shared[0] is not order["variables"]:
+            # posix_spawnp searches the caller's PATH, not the child's.
+            os.environ["PATH"] = self.environment.get("PATH", os.defpath)
+            shared = {
+                "OMP_NUM_THREADS": str(order["cpus"]),
+                **self.environment,
+                "PWD": self.program["cwd"] or os.getcwd(),
+                "CUDA_VISIBLE_DEVICES": ",".join(order["gpus"]),
+                "ROTA_JOB_ID": str(order["key"][0]),
+                "ROTA_NODE": order["node"],
+                "ROTA_CPUS": str(order["cpus"]),
+                credential.HOME: self.environment.get("ROTA_HOME", ""),
+                tree.MARKER: self.runner_id,
+                **order["variables"],
+            }
+            self._shared = order["variables"], {os.fsencode(name): os.fsencode(text) for name, text in shared.items()}
+        _, task, number = order["key"]
+        variables = {**self._shared[1], b"ROTA_ATTEMPT": b"%d" % number}
+        if "derived_env" in self.program:
+            found = derived.variables(self.program, order)
+            variables |= {os.fsencode(name): os.fsencode(text) for name, text in found.items()}
+        if self.program["array"]:
+            variables[b"ROTA_TASK_ID"] = b"%d" % task
+        if order["line"] is not None:
+            variables[b"ROTA_LINE"] = os.fsencode(order["line"])
+        return variables
+
+    def _open_output(self, order: dict[str, Any], stream: int, files: ExitStack, spools: list[Spool]) -> int:
+        if isinstance(target := self._target(order, stream), str):
+            spools.append(Spool(stream, target, brief="warm_s" in order))
+            fd = spools[-1].write_fd
+        else:
+            try:
+                fd = target()
+            except OSError as error:
+                path = os.path.abspath(error.filename)
+                raise CannotStart(f"cannot write its output to {path}: {error.strerror}") from None
+        files.callback(os.close, fd)
+        return fd
+
+    def _target(self, order: dict[str, Any], stream: int) -> str | Callable[[], int]:
+        """The path of rota's own file, or what opens the user's."""
+        pattern = self.program["error"] if stream else self.program["output"]
+        if pattern is None:
+            return slot.spool_path(self.folder, order["key"], stream)
+        return partial(self._open_users_file, order, pattern)
+
+    @_as_user
+    def _open_users_file(self, order: dict[str, Any], pattern: str) -> int:
+        number, array = order["key"][2], self.program["array"]
+        path = expand(pattern, derived.names(self.program, order))
+        # Appending lets tasks share a file, and keeps what earlier attempts wrote.
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY
+        mode = self.program.get("output_mode") or ("truncate" if number == 1 else "append")
+        if mode == "truncate" and (not array or is_per_task(pattern)):
+            flags |= os.O_TRUNC
+        try:
+            try:
+                fd = os.open(path, flags, 0o666)
+            except FileNotFoundError:
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                fd = os.open(path, flags, 0o666)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, path) from None
+        os.set_blocking(fd, True)
+        return fd
+
+    def _command(self, line: str | None) -> list[str]:
+        words = self.program["command"]
+        prefix = self._script_prefix()
+        if line is None:
+            return prefix + words
+        if not prefix and not words:
+            return [_shell(), "-c", line]
+        if any("{}" in word for word in words):
+            return prefix + [word.replace("{}", line) for word in words]
+        return [*prefix, *words, line]
+
+    def _script_prefix(self) -> list[str]:
+        """The interpreter is started directly, so the copy may lie on a disk mounted noexec."""
+        script = self.program["script"]
+        if script is None:
+            return []
+        if self._script_command is None:
+            with open(path := self._script_path, "wb") as file:
+                file.write(os.fsencode(script))
+            first_line = script.partition("\n")[0]
+            interpreter = first_line[2:].strip().split(None, 1) if first_line.startswith("#!") else []
+            self._script_command = [*(interpreter or [_shell()]), path]
+        return self._script_command
+
+
+def _shell() -> str:
+    return "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
+
+
+def _not_found(command: str) -> str:
+    if "/" in command and os.path.exists(command):
+        return (
+            f"the interpreter in the #! line of {command} is missing. "
+            "If the file was saved on Windows, submit it as a script, with no -- before it"
+        )
+    if " " in command:
+        return f"no such command: {command}. Leave out the quotes, or give it to a shell: sh -c '...'"
+    return f"no such command: {command}"

@@ -1,0 +1,1 @@
+"""The server: performs what the core decides, and answers the HTTP API."""

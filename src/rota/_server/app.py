@@ -1,0 +1,183 @@
+"""What every request passes through: who is calling, decoding, the wait for the disk, and errors as JSON."""
+
+import json
+import logging
+import time
+from typing import Any
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from rota._model.errors import RotaError
+from rota._model.limits import MAX_REQUEST_BYTES
+from rota._protocol import wire
+from rota._server import audit, auth, metrics, openapi, page
+from rota._server.pool import Call, Pool, beyond_job
+from rota._server.routes import PREFIX, ROUTES, Route
+from rota._store.changes import TokenKind
+
+log = logging.getLogger("rota.server")
+
+_STATUS = {
+    "unauthenticated": 401,
+    "forbidden": 403,
+    "beyond_job": 403,
+    "not_found": 404,
+    "conflict": 409,
+    "too_large": 413,
+    "too_big": 422,
+    "limit": 422,
+    "version": 426,
+    "too_many": 429,
+    "internal": 500,
+    "disk_full": 507,
+}
+
+
+def make_app(pool: Pool) -> web.Application:
+    async def identify(request: web.Request) -> auth.Caller:
+        await pool.ledger.leading()
+        return auth.identify(request, pool.ledger, pool.admin)
+
+    def adapt(route: Route) -> Handler:
+        takes = route.types()[0]
+        callers: tuple[TokenKind, ...] = (*route.callers, "job") if route.for_jobs else route.callers
+
+        async def handle(request: web.Request) -> web.Response:
+            call = Call(pool, await identify(request), request.match_info.get("id", ""))
+            asked = None
+            with pool.turnstile.admit(call.caller.lane, _size_of(request)) as lane:
+                try:
+                    _check_kind(call.caller, callers)
+                    if call.caller.role == "viewer" and not route.for_viewers:
+                        raise RotaError(f"{call.caller.user} is a viewer here, and can only look.", "forbidden")
+                    data = await _read(request)
+                    await lane.turn()
+                    began = time.process_time()
+                    result = await route.handler(call, asked := _decode(request, data, takes))
+                except RotaError as error:
+                    if error.code == "forbidden":
+                        audit.record_refusal(call, route.name, request.remote, asked)
+                    raise
+                if isinstance(result, bytes):
+                    return web.Response(body=result, content_type="application/octet-stream")
+                if route.is_deed:
+                    audit.record(call, route.name, request.remote, asked, result)
+                body = msgspec.to_builtins(result)
+                await pool.ledger.durable()
+            response = web.json_response(body)
+            # By this the web page paces itself, so that open pages cost little however large the pool is.
+            response.headers["Server-Timing"] = f"cpu;dur={(time.process_time() - began) * 1000:.1f}"
+            if pool.port is not None:
+                response.headers["Rota-Edition"] = pool.port.whereabouts.edition
+            return response
+
+        return handle
+
+    async def agent(request: web.Request) -> web.StreamResponse:
+        _check_kind(caller := await identify(request), ("node",))
+        return await pool.links.serve(request, caller.node or "", caller.expires_at)
+
+    async def description(request: web.Request) -> web.Response:
+        _check_kind(await identify(request), ("person",))
+        return web.json_response(openapi.describe())
+
+    async def scrape(request: web.Request) -> web.Response:
+        _check_kind(caller := await identify(request), ("person",))
+        with pool.turnstile.admit(caller.lane, 0) as lane:
+            await lane.turn()
+            body = await metrics.exposition(Call(pool, caller, ""))
+        return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
+
+    async def count(request: web.Request, response: web.StreamResponse) -> None:
+        route = request.match_info.route
+        name = (
+            f"{route.method} {route.resource.canonical}"
+            if route.resource is not None and route.method != "*"
+            else "other"
+        )
+        pool.ledger.meters.requests.labels(name, response.status).inc()
+
+    async def certificate(_: web.Request) -> web.Response:
+        """Public, as any certificate is: a newcomer checks it against the invitation before saying more."""
+        return web.Response(text=pool.port.ca if pool.port else "")
+
+    async def unknown(request: web.Request) -> web.Response:
+        await identify(request)
+        raise RotaError(f"This server has no such route. See {PREFIX}/openapi.json.", "not_found")
+
+    app = web.Application(middlewares=[_errors], client_max_size=MAX_REQUEST_BYTES)
+    app.add_routes(web.route(route.method, PREFIX + route.path, adapt(route)) for route in ROUTES)
+    app.router.add_get(f"{PREFIX}/agent", agent)
+    app.router.add_get(f"{PREFIX}/openapi.json", description)
+    app.on_response_prepare.append(count)
+    app.router.add_get("/metrics", scrape)
+    app.router.add_get("/ca.pem", certificate)
+    page.add_to(app, pool)
+    app.router.add_route("*", "/{rest:.*}", unknown)
+    return app
+
+
+def _decode_query(request: web.Request, takes: Any) -> Any:
+    query = msgspec.convert(dict(request.query), takes, strict=False)
+    for name in request.query:
+        if getattr(query, name) is None or len(request.query.getall(name)) > 1:  # Either would go unheeded.
+            raise ValueError(f"give `{name}` one value, or leave it out")
+    return query
+
+
+def _check_kind(caller: auth.Caller, kinds: tuple[TokenKind, ...]) -> None:
+    if caller.kind == "job" and "job" not in kinds and "person" in kinds:
+        raise beyond_job("do that")
+    if caller.kind not in kinds:
+        raise RotaError(f"A {caller.kind.replace('_', ' ')}'s token cannot do that.", "forbidden")
+
+
+def _too_large() -> RotaError:
+    return RotaError(f"A request may have {MAX_REQUEST_BYTES // 2**20} MiB. Split it.", "too_large")
+
+
+def _size_of(request: web.Request) -> int:
+    """One that does not say counts as the largest."""
+    if (request.content_length or 0) > MAX_REQUEST_BYTES:
+        raise _too_large()
+    return request.content_length or MAX_REQUEST_BYTES * request.body_exists
+
+
+async def _read(request: web.Request) -> bytes:
+    try:
+        return await request.read() if request.method == "POST" else b""
+    except web.HTTPRequestEntityTooLarge:
+        raise _too_large() from None
+    except web.RequestPayloadError:
+        raise RotaError("The request's body is not what its headers say.") from None
+
+
+def _decode(request: web.Request, data: bytes, takes: Any) -> Any:
+    try:
+        if request.method != "POST":
+            return _decode_query(request, takes)
+        # The standard decoder, because paths and variables may hold bytes that are not UTF-8.
+        return data if takes is bytes else msgspec.convert(json.loads(data or b"{}"), takes)
+    except (msgspec.ValidationError, ValueError, RecursionError) as error:
+        raise RotaError(f"The request is not valid: {str(error)[:300]}.") from None
+
+
+@web.middleware
+async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except RotaError as error:
+        problem = {"code": error.code, "message": str(error)}
+    except (web.HTTPException, ConnectionError):
+        raise
+    except Exception:
+        log.exception("%s %s failed.", request.method, request.path)
+        problem = {
+            "code": "internal",
+            "message": "The server met a fault of its own. Its server.log has the details.",
+        }
+    headers = {wire.REFUSAL_HEADER: json.dumps(problem)} if wire.VERSION_HEADER in request.headers else {}
+    headers |= {"Retry-After": "1"} if problem["code"] == "too_many" else {}
+    return web.json_response({"error": problem}, status=_STATUS.get(problem["code"], 400), headers=headers)

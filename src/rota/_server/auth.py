@@ -1,0 +1,137 @@
+"""Who is calling: known from a token, or from the kernel for the server's own account. Never from a field."""
+
+import hashlib
+import hmac
+import os
+import secrets
+import socket
+import struct
+from typing import NamedTuple
+
+from aiohttp import web
+
+from rota._model.errors import RotaError
+from rota._model.ids import Key
+from rota._model.limits import MAX_TOKENS
+from rota._rules.schema import Role
+from rota._server import job_tokens
+from rota._server.ledger import Ledger
+from rota._store.changes import Token, TokenKind
+
+_EXPIRED_S = 30 * 86_400
+"""How long an expired token is kept, to be told from an unknown one, or extended."""
+
+
+class Caller(NamedTuple):
+    kind: TokenKind
+    user: str
+    role: Role
+    node: str | None = None
+    expires_at: float | None = None
+    attempt: Key | None = None
+    """For a job's token. `Call` knows which jobs that lets it read and touch."""
+    token: str | None = None
+    """Its id."""
+
+    @property
+    def lane(self) -> str:
+        """Whose requests it takes turns with."""
+        return f"The node {self.node}" if self.kind == "node" else self.user
+
+    @property
+    def admin(self) -> bool:
+        return self.role == "admin"
+
+    @property
+    def operator(self) -> bool:
+        return self.role in ("admin", "operator")
+
+    def may_read(self, user: str) -> bool:
+        """What is private to that person: commands, output, tokens."""
+        return self.admin or (self.user == user and self.attempt is None)
+
+    def may_touch(self, user: str) -> bool:
+        return self.operator or (self.user == user and self.attempt is None)
+
+
+def _digest(secret: str) -> str:
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+
+
+def mint(kind: TokenKind, user: str, label: str, now: float, expires_s: float | None) -> tuple[Token, str]:
+    """A new token: its record, which holds only a hash, and the text to present."""
+    token_id, secret = secrets.token_hex(6), secrets.token_urlsafe(24)
+    expires_at = None if expires_s is None else now + expires_s
+    return Token(token_id, _digest(secret), kind, user, label, now, expires_at), f"{token_id}.{secret}"
+
+
+def issue(
+    ledger: Ledger, kind: TokenKind, user: str, label: str = "", expires_s: float | None = None
+) -> tuple[Token, str]:
+    now = ledger.change().now
+    if kind != "node":
+        theirs = [each for each in ledger.tokens() if each.user == user and each.kind != "node"]
+        spent = [each for each in theirs if each.expires_at is not None and each.expires_at <= now]
+        if len(theirs) - len(spent) >= MAX_TOKENS:
+            raise RotaError(f"{user} has {MAX_TOKENS:,} tokens, the most allowed. See `rota token list`.", "limit")
+        ledger.changes.tokens |= {each.id: None for each in spent if (each.expires_at or 0) < now - _EXPIRED_S}
+        ledger.changes.tokens |= {each.id: None for each in spent[MAX_TOKENS:]}
+    token, text = mint(kind, user, label, now, expires_s)
+    ledger.changes.tokens[token.id] = token
+    return token, text
+
+
+def role_of(ledger: Ledger, admin: str, user: str) -> Role:
+    return "admin" if user == admin else ledger.state.scene.rules.user(user).role
+
+
+def _check_welcome(ledger: Ledger, user: str) -> None:
+    if ledger.has_expired(user):
+        raise RotaError(f"{user}'s time in this pool is over. Ask its administrator.", "unauthenticated")
+
+
+def identify(request: web.Request, ledger: Ledger, admin: str) -> Caller:
+    header = request.headers.get("Authorization")
+    if header is None:
+        if _peer_uid(request) == os.geteuid():
+            return Caller("person", admin, "admin")
+        raise RotaError(
+            "Sign in with `rota login`, or send a token from `rota token create` as Authorization: Bearer.",
+            "unauthenticated",
+        )
+    scheme, _, text = header.partition(" ")
+    if scheme.lower() == "bearer" and text.strip().startswith(job_tokens.PREFIX):
+        return _job(ledger, text.strip())
+    token_id, _, secret = text.strip().partition(".")
+    token = ledger.token(token_id) if scheme.lower() == "bearer" else None
+    cure = "Get a new one with `rota invite` or `rota token create`."
+    if token is None or not hmac.compare_digest(token.digest, _digest(secret)):
+        raise RotaError(f"This pool does not know that token; it may have been revoked. {cure}", "unauthenticated")
+    if token.expires_at is not None and token.expires_at <= ledger.clock():
+        raise RotaError(f"That token has expired. {cure}", "unauthenticated")
+    if token.kind != "node":
+        _check_welcome(ledger, token.user)
+    role = role_of(ledger, admin, token.user)
+    if token.kind != "person" and role != "viewer":
+        role = "member"
+    node = token.label if token.kind == "node" else None
+    return Caller(token.kind, token.user, role, node, token.expires_at, token=token.id)
+
+
+def _job(ledger: Ledger, token: str) -> Caller:
+    if (attempt := job_tokens.holder(ledger.state, token)) is None:
+        raise RotaError(
+            "That is the token of a job that no longer runs. To act as yourself, unset ROTA_JOB_TOKEN.",
+            "unauthenticated",
+        )
+    _check_welcome(ledger, user := attempt.credentials.user)
+    is_viewer = ledger.state.scene.rules.user(user).role == "viewer"
+    return Caller("job", user, "viewer" if is_viewer else "member", attempt.node, attempt=attempt.key)
+
+
+def _peer_uid(request: web.Request) -> int | None:
+    peer = request.get_extra_info("socket")
+    if peer is None or peer.family != socket.AF_UNIX:
+        return None
+    _, uid, _ = struct.unpack("iII", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return int(uid)

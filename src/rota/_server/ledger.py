@@ -1,0 +1,291 @@
+"""The core's state joined to the store: nothing leaves the server before the facts behind it are synced.
+
+Events change the state at once. One task commits all that has gathered, then sends the commands that
+followed from it and lets the replies go. If a commit fails, the state is read back from the store, so the
+events in it never happened.
+"""
+
+import asyncio
+import json
+import logging
+import shutil
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import TYPE_CHECKING, Protocol
+
+import msgspec
+
+from rota._core import nodes, passes
+from rota._core.state import State
+from rota._model.errors import RotaError
+from rota._model.records import Attempt, Job
+from rota._protocol.wire import Command
+from rota._rules.reading import parse_policy
+from rota._rules.schema import Mode
+from rota._server import job_tokens, meters
+from rota._server.chronicle import Chronicle
+from rota._server.hooks import HookRunner
+from rota._server.notifications import Notifier
+from rota._store import writing
+from rota._store.changes import Changes, Token
+from rota._store.database import CommitFailed
+from rota._store.store import Store
+
+if TYPE_CHECKING:
+    from rota._server.election import Election
+
+log = logging.getLogger("rota.server")
+
+_MARK_S = 10.0
+"""While work runs the time is stored this often, so that the next server can tell if its own clock is behind."""
+_PROBE_S = 1.0
+_PROBE_BYTES = 2**18
+_RESERVE_BYTES = 2**21
+"""New work is refused with this much disk left, so that the results of running work can still be stored."""
+
+
+class Courier(Protocol):
+    def address(self, commands: dict[str, list[Command]]) -> Callable[[], None]:
+        """Tie commands to today's connections. The result sends them."""
+
+    def drop_all(self) -> None: ...
+
+
+class Clock:
+    """Wall time that never runs backwards or stands still, whatever is done to the machine's clock."""
+
+    def __init__(self) -> None:
+        self._offset = time.time() - time.monotonic()
+
+    def __call__(self) -> float:
+        steady = time.monotonic()
+        self._offset = max(self._offset, time.time() - steady)
+        return steady + self._offset
+
+
+class Ledger:
+    def __init__(self, store: Store, lease_s: float, folder: str, election: "Election | None" = None) -> None:
+        self.store = store
+        self.election = election
+        self._folder = folder
+        self.clock = Clock()
+        self.hooks = HookRunner()
+        self.meters = meters.Meters()
+        self.problem: str | None = None
+        """Set while the store cannot be written."""
+        self._lease_s = lease_s
+        self._writer = ThreadPoolExecutor(1, "store")
+        self._wake = asyncio.Event()
+        self._gathering: list[asyncio.Future[None]] = []
+        self._flying: list[asyncio.Future[None]] | None = None
+        self._watchers: dict[int, dict[asyncio.Event, bool]] = {}
+        self._told = asyncio.Event()
+        self._load()
+
+    def _load(self) -> None:
+        self.policy_text = self.store.setting("policy") or ""
+        self.state = State(self.clock(), self._lease_s, parse_policy(self.policy_text, "The stored policy"))
+        self.state.mode_override = msgspec.convert(self.store.setting("mode") or None, Mode | None)
+        self.state.restore(*self.store.load())
+        self.state.lost_ids = range(*json.loads(self.store.setting("lost_ids") or "[0]"))
+        self._marked_at = float(self.store.setting("clock") or 0)
+        if self._marked_at > self.state.now:
+            nodes.on_clock_behind(self.state, self._marked_at + _MARK_S - self.state.now)
+        if self.election is not None:
+            nodes.on_takeover(self.state)
+        self.expiries: dict[str, float] = json.loads(self.store.setting("expiries") or "{}")
+        self._chronicle = Chronicle(self.state, self.store.last_cursor(), self.find_job)
+        self.changes = Changes()
+        self._flying_changes = Changes()
+
+    def read(self) -> State:
+        self.state.now = self.clock()
+        return self.state
+
+    def change(self) -> State:
+        """The state, for an event to be applied to before the next `await`."""
+        if self.problem is not None:
+            raise RotaError(self.problem, "disk_full")
+        self._wake.set()
+        return self.read()
+
+    async def leading(self) -> None:
+        """Wait for this before hearing anyone. A deposed leader must neither answer nor renew a lease."""
+        if self.election is not None:
+            await self.election.confirmed()
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self._folder).free
+
+    def check_space(self) -> None:
+        if not self.store.db.is_shared and self.free_bytes() < _RESERVE_BYTES:
+            raise RotaError(
+                f"The disk that holds {self.store.db.name} is full, so nothing was submitted. Free some space there.",
+                "disk_full",
+            )
+
+    async def durable(self) -> None:
+        """Wait until all that has happened so far is committed, and its commands are sent."""
+        waiters = self._gathering if self._wake.is_set() else self._flying
+        if waiters is not None:
+            waiters.append(future := asyncio.get_running_loop().create_future())
+            await future
+
+    async def run(self, courier: Courier) -> None:
+        notifier = Notifier(self)
+        notifier.take_up()
+        self._wake.set()
+        while await self._wake.wait():
+            self._wake.clear()
+            self._flying, self._gathering = self._gathering, []
+            if self.state.needs_pass:
+                self._schedule()
+            job_tokens.issue(self.state)
+            notify = notifier.gather()
+            changes, self.changes = self.changes, Changes()
+            changes.facts, commands = self.state.take()
+            self._chronicle.add_events(changes)
+            if self.state.running and not 0 <= self.state.now - self._marked_at < _MARK_S:
+                self._marked_at, changes.settings["clock"] = self.state.now, str(self.state.now)
+            ended = meters.endings(changes.facts)
+            self._flying_changes, notices, self.state.notices = changes, self.state.notices, []
+            send = courier.address(commands)
+            try:
+                await self._commit(changes)
+            except CommitFailed as failure:
+                await self._ride_out(failure)
+                courier.drop_all()  # Agents repeat their results when they reconnect.
+                continue
+            send()
+            notify()
+            self.meters.count(changes, ended)
+            for notice in notices:
+                self.hooks.add(self.state.policy.hooks, notice)
+            self._release(self._flying, None)
+            self._flying, self._flying_changes = None, Changes()
+            if changes.events:
+                self._told.set()
+                self._told.clear()
+            for job in self._watchers.keys() & changes.facts.jobs.keys():
+                for watcher, only_its_end in self._watchers[job].items():
+                    if not only_its_end or job not in self.state.jobs:
+                        watcher.set()
+
+    def _schedule(self) -> None:
+        try:
+            with self.meters.passes.time():
+                passes.on_pass(self.read(), brief=True)
+            if self.state.needs_pass:
+                self._wake.set()
+        except Exception:  # Stay up, so that results are kept and whatever sets the fault off can be cancelled.
+            log.exception("A scheduling pass failed.")
+            self.state.needs_pass = False
+
+    async def _commit(self, changes: Changes) -> None:
+        if changes:
+            batch = writing.statements(changes)
+            with self.meters.commits.time():
+                await asyncio.get_running_loop().run_in_executor(self._writer, self.store.db.commit, batch)
+
+    async def _ride_out(self, failure: CommitFailed) -> None:
+        self.problem = (
+            f"The server cannot write to {self.store.db.name} ({failure}), so nothing was changed. "
+            "Free some space on that disk; running jobs go on meanwhile."
+        )
+        log.error(self.problem)
+        self._load()
+        self._wake.clear()
+        self._release([*(self._flying or ()), *self._gathering], RotaError(self.problem, "disk_full"))
+        self._flying, self._gathering = None, []
+        while True:
+            await asyncio.sleep(_PROBE_S)
+            with suppress(CommitFailed):
+                await self._commit(Changes(settings={"probe": "." * _PROBE_BYTES}))
+                break
+        log.info("The store can be written again.")
+        self._load()
+        self.problem = None
+
+    @staticmethod
+    def _release(waiters: list[asyncio.Future[None]], error: RotaError | None) -> None:
+        for waiter in waiters:
+            if not waiter.done():
+                waiter.set_result(None) if error is None else waiter.set_exception(error)
+
+    async def changed(self, job: int, timeout_s: float, only_its_end: bool = False) -> None:
+        """Wait until a change to the job is committed, or the time is up."""
+        event = asyncio.Event()
+        self._watchers.setdefault(job, {})[event] = only_its_end
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(timeout_s):
+                    await event.wait()
+        finally:
+            del self._watchers[job][event]
+            if not self._watchers[job]:
+                del self._watchers[job]
+
+    async def next_events(self, timeout_s: float) -> None:
+        """Wait until more events are committed, or the time is up."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await self._told.wait()
+
+    def find_job(self, job_id: int) -> Job | None:
+        """A finished job leaves the state at once, but reaches the store only with the next commit."""
+        return (
+            self.state.jobs.get(job_id)
+            or self.state.facts.jobs.get(job_id)
+            or self._flying_changes.facts.jobs.get(job_id)
+            or self.store.job(job_id)
+        )
+
+    def job(self, job_id: int) -> Job:
+        if (job := self.find_job(job_id)) is not None:
+            return job
+        if 0 < job_id < self.state.next_job_id:
+            raise RotaError(f"Job {job_id} is no longer kept. The policy's [history] says how much is.", "not_found")
+        raise RotaError(f"There is no job {job_id}. See `rota queue` and `rota history`.", "not_found")
+
+    def attempt(self, job: int, task: int, number: int | None = None) -> Attempt | None:
+        """With no number, the latest."""
+        state = self.state
+        live = (
+            state.running_tasks(state.jobs[job]) if job in state.slots and task >= 0 else state.running.get(job, {})
+        ).get(task)
+        if live is not None and number in (None, live.number):
+            return live
+        for facts in (self.state.facts, self._flying_changes.facts):
+            for key in sorted((key for key in (*facts.attempts, *facts.runs) if key[1] == task), reverse=True):
+                if key[0] != job or number not in (None, key[2]):
+                    continue
+                if key in facts.attempts:
+                    return facts.attempts[key]
+                if slot := self.attempt(job, facts.runs[key].slot):
+                    return slot.of_run(key, facts.runs[key])
+        return self.store.attempt(job, task, number)
+
+    def jobs_of_request(self, user: str, request_key: str) -> list[int]:
+        pending = (job for facts in (self._flying_changes.facts, self.state.facts) for job in facts.jobs.values())
+        ids = {job.id for job in pending if job.request_key == request_key and job.user == user}
+        return sorted(ids.union(self.store.jobs_of_request(user, request_key)))
+
+    def tokens(self) -> list[Token]:
+        known = {token.id: token for token in self.store.tokens()} | self._flying_changes.tokens | self.changes.tokens
+        return [token for token in known.values() if token is not None]
+
+    def token(self, token_id: str) -> Token | None:
+        for pending in (self.changes.tokens, self._flying_changes.tokens):
+            if token_id in pending:
+                return pending[token_id]
+        return self.store.token(token_id) if token_id.isascii() else None
+
+    def has_expired(self, user: str) -> bool:
+        return user in self.expiries and self.expiries[user] <= self.clock()
+
+    def set_expiry(self, user: str, at: float | None) -> None:
+        self.change()
+        self.expiries.pop(user, None) if at is None else self.expiries.update({user: at})
+        self.changes.settings["expiries"] = json.dumps(self.expiries)

@@ -1,0 +1,54 @@
+"""The server's two doors: a socket in its home, and if asked for, one TCP port."""
+
+import errno
+import ipaddress
+import os
+import socket
+from contextlib import suppress
+
+import psutil
+
+from rota._home.addresses import join_address
+from rota._home.home import Home, SocketPath
+from rota._model.errors import RotaError
+
+
+def bind_local(home: Home) -> socket.socket:
+    with suppress(FileNotFoundError):
+        os.unlink(home.socket)
+    listener = socket.socket(socket.AF_UNIX)
+    with SocketPath(home.socket) as name:
+        listener.bind(name)
+    return listener
+
+
+def bind_port(host: str, port: int) -> socket.socket:
+    """It does not listen yet, so a standby holds its port and callers are turned away at once."""
+    try:
+        listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if ":" in host:
+            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, host != "::")
+        listener.bind((host, port))
+        return listener
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "the name is unknown"
+        cure = "another port" if error.errno in (errno.EADDRINUSE, errno.EACCES) else "an address of this machine"
+        raise RotaError(f"Cannot listen on {join_address(host, port)}: {cause}. Give --listen {cure}.") from None
+
+
+def reachable_hosts(host: str) -> list[str]:
+    """What others might dial to reach a server that listens on `host`, quickest to rule out first."""
+    if host not in ("0.0.0.0", "::"):
+        return [host]
+    families = (socket.AF_INET, socket.AF_INET6) if host == "::" else (socket.AF_INET,)
+    up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
+    found = [
+        each.address
+        for name, addresses in psutil.net_if_addrs().items()
+        for each in addresses
+        if name in up and each.family in families and not ipaddress.ip_address(each.address).is_link_local
+    ]
+    # Addresses of container bridges come last: another machine may have the same ones.
+    found.sort(key=lambda address: (not ipaddress.ip_address(address).is_loopback, address.startswith("172.")))
+    return [*found[:5], socket.gethostname()]

@@ -1,0 +1,158 @@
+"""A job's output and input, carried over its node's own connection so that no disk need be shared.
+
+Short output is in the store once its attempt has ended. The rest is read from the node when asked for.
+Calls name offsets and keep nothing, so a reader carries on across a restart of anything.
+"""
+
+import json
+import os
+import posixpath
+import time
+from functools import partial
+
+from rota._model import serials
+from rota._model.errors import RotaError
+from rota._model.output import expand, facts_of
+from rota._model.program import Program
+from rota._model.records import Attempt, Job
+from rota._protocol import api, wire
+from rota._server import reasons, views
+from rota._server.pool import Call
+from rota._store.changes import KeptOutput
+
+_ANSWER_S = 10.0
+_RETRY_S = 0.25
+_LOOK_S = 3.0
+"""How long the node may wait for output before the server looks for a notice."""
+
+
+def _own_task(call: Call) -> tuple[Job, int]:
+    job, task = call.job_and_task()
+    call.check_own(job, private=True)
+    if task is None and job.spec.array is not None:
+        raise RotaError(
+            f"Job {job.id} is an array. Name one of its tasks, as in {job.task_id(job.spec.array.spans[0][0])}."
+        )
+    return job, task or 0
+
+
+async def read_output(call: Call, query: api.OutputQuery) -> api.Output:
+    ledger, deadline = call.ledger, time.monotonic() + query.wait_s
+    while True:
+        job, task = _own_task(call)
+        attempt = ledger.attempt(job.id, task, query.attempt)
+        answer = api.Output()
+        if attempt is None:
+            state, ending = views.task_state(ledger, job, task)
+            if state == "succeeded" or state == "failed" or state == "cancelled":
+                answer = api.Output(complete=True, outcome=state)
+                if ending is not None:
+                    answer.cause, answer.exit_code, answer.message = (
+                        ending.cause,
+                        ending.exit_code,
+                        ending.message,
+                    )
+        else:
+            answer = await _read_attempt(call, job, attempt, query, min(max(deadline - time.monotonic(), 0), _LOOK_S))
+            answer.notice = None if attempt.ending else reasons.notice(ledger.read(), attempt)
+        left_s = deadline - time.monotonic()
+        if answer.complete or answer.stdout.data or answer.stderr.data or answer.notice != query.notice or left_s <= 0:
+            return answer
+        if attempt is None or answer.problem:
+            await ledger.changed(job.id, left_s if attempt is None else min(left_s, _RETRY_S))
+
+
+async def _read_attempt(call: Call, job: Job, attempt: Attempt, query: api.OutputQuery, wait_s: float) -> api.Output:
+    ledger, ending = call.ledger, attempt.ending
+    await ledger.durable()  # Its start has now gone to the node, and if it had ended, its output is stored.
+    answer = api.Output(attempt=attempt.number, node=attempt.node)
+    offsets, paths = (query.stdout, query.stderr), _user_paths(call, job, attempt)
+    kept = [ledger.store.output(attempt.key, stream) or KeptOutput(0, b"") for stream in (0, 1)]
+    if query.tail_bytes:
+        offsets = max(offsets[0], kept[0].size - query.tail_bytes), max(offsets[1], kept[1].size - query.tail_bytes)
+    chunks = [_from_tail(each, offset) for each, offset in zip(kept, offsets, strict=True)]
+    reported = ending is not None and (ending.output_bytes is not None or any(each.size for each in kept))
+    on_node = [
+        path not in (None, os.devnull) or not reported or chunk.offset > offset
+        for path, chunk, offset in zip(paths, chunks, offsets, strict=True)
+    ]
+    more = ending is None
+    if any(on_node) and not (ending and ending.cause == "cannot_start"):
+        names = tuple(None if path is None else os.fsencode(path) for path in paths)
+        read = partial(
+            wire.Read,
+            key=attempt.key,
+            user=job.user,
+            paths=(names[0], names[1]),
+            offsets=offsets,
+            wait_s=wait_s,
+            tail_bytes=query.tail_bytes,
+        )
+        reply = await call.pool.links.ask(attempt.node, read, wait_s + _ANSWER_S)
+        if reply is None or reply.problem:
+            answer.problem = (
+                f"{attempt.node} cannot read {reply.problem}"
+                if reply
+                else f"the output is on {attempt.node}, which is unreachable"
+            )
+            # Whoever follows waits for the node, unless it is lost and the job has moved on.
+            if wait_s and reply is None and reported:
+                return answer
+            more = more and reply is None
+        else:
+            if skipped := reply.offsets:
+                offsets = skipped[0] if reply.data[0] else offsets[0], skipped[1] if reply.data[1] else offsets[1]
+            for stream in (0, 1):
+                if on_node[stream] and (reply.data[stream] or not chunks[stream].data):
+                    chunks[stream] = api.Chunk(reply.data[stream], offsets[stream], paths[stream])
+                    more = more or bool(reply.data[stream])
+    if answer.problem is None and any(chunk.offset > offset for chunk, offset in zip(chunks, offsets, strict=True)):
+        answer.problem = f"the output's file is gone from {attempt.node}"
+    answer.stdout, answer.stderr = chunks
+    if ending is not None and not more:
+        answer.complete, answer.outcome = True, attempt.outcome
+        latest = ledger.attempt(job.id, attempt.task) or attempt
+        queued = any(attempt.task in each for each in (job.waiting, job.held, ledger.state.buffered(job)))
+        answer.again = attempt.outcome is None or queued or latest.number > attempt.number
+        answer.cause, answer.exit_code, answer.message = ending.cause, ending.exit_code, ending.message
+    return answer
+
+
+def _from_tail(kept: KeptOutput, offset: int) -> api.Chunk:
+    """The chunk begins after `offset` if the part between is not in the store."""
+    tail_offset = kept.size - len(kept.tail)
+    return api.Chunk(kept.tail[max(offset - tail_offset, 0) :], max(offset, tail_offset))
+
+
+def _user_paths(call: Call, job: Job, attempt: Attempt) -> tuple[str | None, str | None]:
+    program: Program = json.loads(call.pool.links.program(job.id)[0])
+
+    def path(pattern: str | None) -> str | None:
+        if pattern is None:
+            return None
+        task = attempt.task if program["array"] else None
+        serial = serials.serial_of(job, attempt.task)
+        name = expand(pattern, facts_of(job.id, task, program["name"], attempt.node, serial, job.user))
+        return posixpath.join(program["cwd"] or "~", name)
+
+    return path(program["output"]), None if program["error"] == program["output"] else path(program["error"])
+
+
+async def write_input(call: Call, request: api.Input) -> api.InputTaken:
+    job, task = _own_task(call)
+    call.check_may_steer(job)
+    ledger, deadline = call.ledger, time.monotonic() + _ANSWER_S
+    while (attempt := ledger.attempt(job.id, task, request.attempt)) is None:
+        if job.id not in ledger.state.jobs or time.monotonic() >= deadline:
+            return api.InputTaken(None, closed=job.id not in ledger.state.jobs)
+        await ledger.changed(job.id, deadline - time.monotonic())
+    await ledger.durable()
+    if attempt.ending is not None:
+        return api.InputTaken(None, closed=True)
+    feed = partial(
+        wire.Feed, key=attempt.key, offset=request.offset, data=request.data, last=request.last, window=request.window
+    )
+    if reply := await call.pool.links.ask(attempt.node, feed, _ANSWER_S):
+        return api.InputTaken(reply.taken, reply.closed)
+    await ledger.changed(job.id, _RETRY_S)
+    return api.InputTaken(None, closed=False)

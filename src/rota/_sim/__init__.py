@@ -1,0 +1,1 @@
+"""The simulator: the real core and policy on a virtual clock, fed from a job log."""

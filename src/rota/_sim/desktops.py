@@ -1,0 +1,238 @@
+"""The engine on machines that people use: jobs share them with outside load, and agents measure and serve owners.
+
+A machine is sampled only after a change, since the samples between would all say the same.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from heapq import heapify, heappop, heappush
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from rota._agent.facts import OwnerSigns
+from rota._agent.owner import Owner, Terms
+from rota._core import load
+from rota._model.ids import Key
+from rota._model.load import WINDOW_S, JobLoad, Rates, Snapshot, Tenancy
+from rota._model.records import Node, Offer
+from rota._model.states import Cause
+from rota._protocol import wire
+from rota._rules.schema import Policy
+from rota._sim.engine import Engine, Run
+from rota._sim.lab import Activity, Lab
+from rota._sim.schedule import Schedule
+
+_PAGING = 20
+_OWNED_WEIGHT = 110 / 1024
+"""Of a job on a machine with an owner, where it runs at nice 10."""
+_SAMPLE = -1
+
+
+def replay(lab: Lab, policy: Policy, measured: bool, progress: Callable[[int], None] | None = None) -> Schedule:
+    """Unless `measured`, the server goes by its books, and hears only of owners who take their machines back."""
+    return _Desktops(lab, policy, measured, progress).run()
+
+
+class _Use(NamedTuple):
+    job_threads: float = 0
+    foreign_threads: float = 0
+    memory_bytes: int = 0
+
+
+class _Speeds(NamedTuple):
+    """Of a thread, where 1 is unhindered. The first two include the last."""
+
+    job: float = 1
+    foreign: float = 1
+    paging: float = 1
+
+
+def _speeds(offer: Offer, use: _Use) -> _Speeds:
+    paging = 1 / (1 + _PAGING * max(use.memory_bytes / offer.memory_bytes - 1, 0))
+    weights = use.foreign_threads + use.job_threads * (_OWNED_WEIGHT if offer.owner else 1)
+    foreign = offer.cpus / max(weights, offer.cpus)
+    job = min((offer.cpus - use.foreign_threads * foreign) / use.job_threads, 1) if use.job_threads else 1
+    return _Speeds(job * paging, foreign * paging, paging)
+
+
+@dataclass(slots=True)
+class _Guest:
+    start: wire.Start
+    left_s: float
+    """Of its work, on a machine that it has to itself."""
+    speed: float = 0
+    frozen_at: float | None = None
+
+
+@dataclass(slots=True)
+class _Host:
+    node: Node
+    owner: Owner
+    changed_at: float
+    guests: dict[Key, _Guest] = field(default_factory=dict)
+    activities: dict[int, Activity] = field(default_factory=dict)
+    typed_at: float = -math.inf
+    sample_at: float = math.inf
+    told: tuple[Tenancy, list[Key]] = (Tenancy(), [])
+    use: _Use = field(default_factory=_Use)
+    speeds: _Speeds = field(default_factory=_Speeds)
+    alone: _Speeds = field(default_factory=_Speeds)
+    """As they would be with no job there."""
+
+    def snapshot(self) -> Snapshot:
+        offer, use, speeds = self.node.offer, self.use, self.speeds
+        job_cpus, foreign_cpus = use.job_threads * speeds.job, use.foreign_threads * speeds.foreign
+        rates = Rates(
+            busy=(job_cpus + foreign_cpus) / offer.cpus,
+            job_cpus=job_cpus,
+            foreign_cpus=foreign_cpus,
+            # The part of the CPUs on which a thread waits.
+            cpu_pressure=min(max((use.job_threads + use.foreign_threads) / offer.cpus - 1, 0), 1),
+            memory_pressure=1 - speeds.paging,
+        )
+        return Snapshot(
+            window=rates,
+            usable_cpus=offer.cpus,
+            memory_bytes=offer.memory_bytes,
+            memory_available_bytes=max(offer.memory_bytes - use.memory_bytes, 0),
+            jobs=tuple(
+                JobLoad(key=key, cpus=each.start.need.cpus * each.speed, memory_bytes=each.start.need.memory_bytes)
+                for key, each in self.guests.items()
+            ),
+        )
+
+    def observe(self, now: float) -> Snapshot:
+        if any(each.typing for each in self.activities.values()):
+            self.typed_at = now
+        snapshot = self.snapshot()
+        cpu_part = (snapshot.window.foreign_cpus or 0) / self.node.offer.cpus
+        self.owner.observe(now, snapshot, OwnerSigns(now - self.typed_at, cpu_part, None))
+        return snapshot
+
+
+class _Desktops(Engine):
+    def __init__(self, lab: Lab, policy: Policy, measured: bool, progress: Callable[[int], None] | None) -> None:
+        super().__init__(lab.workload, policy, progress)
+        self.activities, self.measured, origin, now = lab.activities, measured, lab.workload.origin, self.state.now
+        self.hosts = {each.name: _Host(each, Owner(Terms(owner=each.offer.owner)), now) for each in lab.workload.nodes}
+        self.events = [
+            (origin + at_s, each.node, number)
+            for number, each in enumerate(lab.activities)
+            for at_s in (each.begins_s, each.ends_s)
+        ]
+        """A heap. Each begins or ends the activity of that number, or is a sample."""
+        heapify(self.events)
+        self.wanted_cpu_s = self.got_cpu_s = 0.0
+        for host in self.hosts.values():
+            self._sample_at(host, now)
+
+    def run(self) -> Schedule:
+        schedule = super().run()
+        for host in self.hosts.values():
+            self._share_out(host)
+        schedule.outside_slowdown = self.wanted_cpu_s / self.got_cpu_s if self.got_cpu_s else None
+        return schedule
+
+    def _stir(self) -> None:
+        now = self.state.now
+        while self.events and self.events[0][0] <= now:
+            at, name, number = heappop(self.events)
+            host = self.hosts[name]
+            if number != _SAMPLE:
+                host.observe(now)  # What ends now has lasted until now.
+                if host.activities.pop(number, None) is None:
+                    host.activities[number] = self.activities[number]
+                self._share_out(host)
+            elif at == host.sample_at:
+                self._sample(host)
+        self.stirs_at = self.events[0][0] if self.events else math.inf
+
+    def _pass(self) -> None:
+        if self.state.needs_pass:  # Most samples change nothing.
+            super()._pass()
+
+    def _sample_at(self, host: _Host, at: float) -> None:
+        if at < host.sample_at:
+            host.sample_at, self.stirs_at = at, min(at, self.stirs_at)
+            heappush(self.events, (at, host.node.name, _SAMPLE))
+
+    def _sample(self, host: _Host) -> None:
+        now, name, owner = self.state.now, host.node.name, host.owner
+        host.sample_at, snapshot = math.inf, host.observe(now)
+        if self.measured:
+            load.on_measured(self.state, name, snapshot)
+        tenancy = replace(owner.tenancy(now), contended=self.measured and owner.contended)
+        for key, guest in list(host.guests.items()):
+            self._settle(host, key, guest, owner.fate(tenancy.reclaimed, guest.start.user, False))
+        told = tenancy, [key for key, each in host.guests.items() if each.frozen_at is not None]
+        if told != host.told:
+            host.told = told
+            load.on_occupied(self.state, name, wire.Occupied(tenancy, [(key, "frozen") for key in told[1]]))
+        if now < host.changed_at + 2 * WINDOW_S:  # A sign counts once it has lasted.
+            self._sample_at(host, now + WINDOW_S)
+        if (left_s := owner.left_s(now)) is not None:
+            self._sample_at(host, now + max(left_s, 1))
+
+    def _settle(self, host: _Host, key: Key, guest: _Guest, fate: str | None) -> None:
+        now = self.state.now
+        if fate == "frozen" and guest.frozen_at is None:
+            guest.frozen_at = now
+            self._halt(self.runs[key])
+        elif fate is None and guest.frozen_at is not None:
+            guest.frozen_at = None
+            if not self.state.presence[host.node.name].attempts[key].benched:
+                self._go(key)
+        evict_at = math.inf if guest.frozen_at is None else guest.frozen_at + host.owner.terms.evict_after_s
+        if fate == "evicted" or evict_at <= now:
+            self.preemptions += 1
+            self._end(key, "reclaimed")
+        else:
+            self._sample_at(host, evict_at)
+
+    def _share_out(self, host: _Host) -> None:
+        """Count the work done since the last change, and give all that runs there its new speed and end."""
+        now, elapsed_s = self.state.now, self.state.now - host.changed_at
+        self.wanted_cpu_s += elapsed_s * host.use.foreign_threads * host.alone.foreign
+        self.got_cpu_s += elapsed_s * host.use.foreign_threads * host.speeds.foreign
+        going = {key: each for key, each in host.guests.items() if self.runs[key].ends_at != math.inf}
+        outside = host.activities.values()
+        without = _Use(0, sum(each.threads for each in outside), sum(each.memory_bytes for each in outside))
+        host.use = without._replace(
+            job_threads=sum(each.start.need.cpus for each in going.values()),
+            memory_bytes=without.memory_bytes + sum(each.start.need.memory_bytes for each in host.guests.values()),
+        )
+        offer = host.node.offer
+        host.changed_at, host.speeds, host.alone = now, _speeds(offer, host.use), _speeds(offer, without)
+        for key, guest in host.guests.items():
+            guest.left_s = max(guest.left_s - elapsed_s * guest.speed, 0)
+            was, guest.speed = guest.speed, host.speeds.job if key in going else 0
+            if guest.speed not in (0, was):
+                self._foresee_end(key, guest)
+        self._sample_at(host, now + WINDOW_S)
+
+    def _foresee_end(self, key: Key, guest: _Guest) -> None:
+        run, now = self.runs[key], self.state.now
+        done_at, limit_at = now + guest.left_s / guest.speed, run.since - run.ran_s + (guest.start.time_s or math.inf)
+        run.cause, run.ends_at = "exited" if done_at < limit_at else "time_limit", min(done_at, limit_at)
+        heappush(self.ends, (run.ends_at, key))
+
+    def _start(self, node: str, start: wire.Start) -> None:
+        run_s = self.records[self.first_rows[start.key[0]] + start.key[1]].run_s
+        self.hosts[node].guests[start.key] = _Guest(start, run_s)
+        super()._start(node, start)
+
+    def _go(self, key: Key) -> None:
+        host = self.hosts[self.runs[key].node]
+        if host.guests[key].frozen_at is None:
+            super()._go(key)
+            self._share_out(host)
+
+    def _halt(self, run: Run) -> None:
+        super()._halt(run)
+        self._share_out(self.hosts[run.node])
+
+    def _end(self, key: Key, cause: Cause) -> None:
+        del self.hosts[self.runs[key].node].guests[key]
+        super()._end(key, cause)

@@ -1,0 +1,249 @@
+"""The real core on a virtual clock. This module plays the users and the agents, and decides nothing.
+
+At each instant: every completion, every arrival, the core's timers, then one pass. Only a pass that stops
+something is followed by another, as the report of that end would bring one on a live server.
+"""
+
+import gc
+import math
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from heapq import heappop, heappush
+
+import numpy as np
+from msgspec.structs import replace
+
+from rota._core import nodes, passes, submit, timers
+from rota._core.state import State
+from rota._model.errors import RotaError
+from rota._model.ids import Key
+from rota._model.records import Ending, JobSpec
+from rota._model.states import Cause
+from rota._model.tasks import TaskSet
+from rota._protocol import wire
+from rota._rules.checking import KINDS
+from rota._rules.schema import Policy
+from rota._sim.schedule import STRETCH, Schedule
+from rota._sim.workload import COPY_MARK, TOO_BIG, Workload
+
+PATIENCE_S = 35 * 86_400
+"""After the last arrival, a run is given up once nothing has finished for this long plus the longest job."""
+_REPORT_EVERY = 200
+
+
+def replay(workload: Workload, policy: Policy, progress: Callable[[int], None] | None = None) -> Schedule:
+    """`progress` is told now and then how many records are settled."""
+    with _old_objects_frozen():
+        return Engine(workload, policy, progress).run()
+
+
+@contextmanager
+def _old_objects_frozen() -> Iterator[None]:
+    """Otherwise each full collection walks the whole log."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+@dataclass(slots=True)
+class Run:
+    """An attempt, as its agent knows it."""
+
+    row: int
+    node: str
+    cause: Cause
+    """How it will end if it is left alone."""
+    length_s: float
+    ran_s: float = 0
+    since: float = 0
+    ends_at: float = math.inf
+    """Infinite while it stands still."""
+
+
+class Engine:
+    def __init__(self, workload: Workload, policy: Policy, progress: Callable[[int], None] | None) -> None:
+        self.workload, self.records, self.progress = workload, workload.records, progress
+        self.arrivals = array("d", [*(workload.origin + each.submitted_s for each in self.records), math.inf])
+        self.state = State(self.arrivals[0] if self.records else 0.0, policy=_covering_copies(policy, workload))
+        self.state.scene.explains = self.state.scene.buffers = False
+        self.plain = not any(getattr(policy, kind) for kind in KINDS)
+        self.arrived = self.settled = 0
+        self.first_rows: dict[int, int] = {}
+        """By the core's job id. Task N of that job is the record N rows further on."""
+        self.runs: dict[Key, Run] = {}
+        self.ends: list[tuple[float, Key]] = []
+        """A heap. An entry that its run no longer agrees with is stale."""
+        self.idle_since = self.arrivals[:-1]
+        self.waits = array("d", [0]) * len(self.records)
+        self.ended_at = array("d", [math.nan]) * len(self.records)
+        self.stretches: list[tuple[int, int, float, float]] = []
+        self.node_numbers = {node.name: number for number, node in enumerate(workload.nodes)}
+        self.refused: Counter[str] = Counter()
+        self.causes = {"too_big": TOO_BIG}
+        self.preemptions = 0
+        self.advanced_at = self.state.now
+        self.stirs_at = math.inf
+        """When `_stir` is due."""
+        for node in workload.nodes:
+            nodes.on_join(self.state, node.name, node.user)
+            nodes.on_hello(self.state, node.name, wire.Hello("boot", node.offer, []))
+
+    def run(self) -> Schedule:
+        state, arrivals, ends = self.state, self.arrivals, self.ends
+        patience_s = PATIENCE_S + max((each.run_s for each in self.records), default=0)
+        while self.settled < len(self.records):
+            while ends and self._is_stale(*ends[0]):
+                heappop(ends)
+            now = min(arrivals[self.arrived], ends[0][0] if ends else math.inf, state.wake_at, self.stirs_at)
+            if self.arrived == len(self.records) and now > self.advanced_at + patience_s:
+                break
+            state.now = now = max(now, state.now)
+            while ends and ends[0][0] <= now:
+                at, key = heappop(ends)
+                if not self._is_stale(at, key):
+                    self._end(key, self.runs[key].cause)
+            if self.stirs_at <= now:
+                self._stir()
+            while arrivals[self.arrived] <= now:
+                self._submit_next()
+            if state.wake_at <= now:
+                timers.on_time(state)
+                self._obey()
+            self._pass()
+        for run in self.runs.values():
+            self._halt(run)
+        stretches = np.array(self.stretches, STRETCH)
+        return Schedule(np.array(self.waits), np.array(self.ended_at), stretches, self.refused, self.preemptions)
+
+    def _pass(self) -> None:
+        passes.on_pass(self.state)
+        while self._obey():
+            passes.on_pass(self.state)
+
+    def _stir(self) -> None:
+        """Whatever happens on the machines besides jobs. A log tells of nothing."""
+
+    def _is_stale(self, at: float, key: Key) -> bool:
+        run = self.runs.get(key)
+        return run is None or run.ends_at != at
+
+    def _submit_next(self) -> None:
+        """The next record, with the tasks that arrived with it as one array."""
+        records, row = self.records, self.arrived
+        first, count = records[row], 1
+        spec = first.spec
+        if first.task >= 0:
+            same = first.submitted_s, first.job, first.user, first.spec
+            while row + count < len(records):
+                other = records[row + count]
+                if (other.submitted_s, other.job, other.user, other.spec) != same:
+                    break
+                count += 1
+            spec = replace(spec, array=TaskSet(1, [(0, count - 1)]))
+        self.arrived += count
+        self.advanced_at = self.state.now
+        try:
+            spec = self._under_policy(first.user, spec)
+            (job,) = submit.on_submit(self.state, first.user, [submit.Submission(spec)], {})
+        except RotaError as error:
+            cause = self.causes.setdefault(error.code, f"refused by the policy (the first: {str(error).rstrip('.')})")
+            self.refused[cause] += count
+            self.settled += count
+        else:
+            self.first_rows[job.id] = row
+
+    def _under_policy(self, user: str, spec: JobSpec) -> JobSpec:
+        """A log names the accounts, queues and QOS of the policy of its day, which the one on trial need not have."""
+        policy = self.state.policy
+        if self.plain and (spec.queue, spec.qos, spec.counted) == ("default", "default", ()):
+            return spec
+        queue = spec.queue if spec.queue in policy.queue and spec.queue != "default" else None
+        qos = spec.qos if spec.qos in policy.qos and spec.qos != "default" else None
+        account = spec.account if not policy.account or spec.account in policy.account else None
+        _, account, queue, qos = self.state.scene.rules.resolve(user, account, queue, qos, any_qos=True)
+        counted = tuple(each for each in spec.counted if each[0] in policy.resources)
+        return replace(spec, account=account, queue=queue, qos=qos, counted=counted)
+
+    def _obey(self) -> bool:
+        """Do as the core says until it has no more to say. Returns whether that ended an attempt."""
+        ended = False
+        self.state.notices.clear()  # Hooks are not run.
+        while commands := self.state.take()[1]:
+            for node, batch in commands.items():
+                for command in batch:
+                    if isinstance(command, wire.Start):
+                        self._start(node, command)
+                    elif isinstance(command, wire.Stop) and command.key in self.runs:
+                        self.preemptions += command.cause == "preempted"
+                        self._end(command.key, command.cause)
+                        ended = True
+                    elif isinstance(command, wire.Suspend) and command.key in self.runs:
+                        self._suspend(command.key)
+                    elif isinstance(command, wire.Resume) and command.key in self.runs:
+                        self._go(command.key)
+            if not self.state.commands:
+                break
+        return ended
+
+    def _start(self, node: str, start: wire.Start) -> None:
+        row = self.first_rows[start.key[0]] + start.key[1]
+        run_s = self.records[row].run_s
+        if start.time_s is not None and run_s >= start.time_s:
+            self.runs[start.key] = Run(row, node, "time_limit", start.time_s)
+        else:
+            self.runs[start.key] = Run(row, node, "exited", run_s)
+        self._go(start.key)
+
+    def _go(self, key: Key) -> None:
+        """Set it running, from where it stood."""
+        run, now = self.runs[key], self.state.now
+        if run.ends_at == math.inf:
+            self.waits[run.row] += now - self.idle_since[run.row]
+            run.since, run.ends_at = now, now + (run.length_s - run.ran_s)
+            heappush(self.ends, (run.ends_at, key))
+
+    def _suspend(self, key: Key) -> None:
+        self.preemptions += 1
+        self._halt(self.runs[key])
+
+    def _halt(self, run: Run) -> None:
+        now = self.state.now
+        if run.ends_at != math.inf:
+            self.stretches.append((run.row, self.node_numbers[run.node], run.since, now))
+            run.ran_s += now - run.since
+            run.ends_at, self.idle_since[run.row] = math.inf, now
+
+    def _end(self, key: Key, cause: Cause) -> None:
+        state, run = self.state, self.runs.pop(key)
+        self._halt(run)
+        attempt = state.presence[run.node].attempts[key]
+        # No log says what its jobs used, so they are taken to have kept their CPUs busy.
+        ending = Ending(cause, 0 if cause == "exited" else None, ran_s=run.ran_s, cpu_s=run.ran_s * attempt.need.cpus)
+        nodes.on_ended(state, run.node, wire.Ended(key, ending))
+        if attempt.outcome is None:
+            return
+        if cause == run.cause or cause == "time_limit":
+            self.waits[run.row] += state.now - self.idle_since[run.row]
+            self.ended_at[run.row] = state.now
+        if key[0] not in state.jobs:
+            del self.first_rows[key[0]]
+        self.settled += 1
+        self.advanced_at = state.now
+        if self.progress is not None and self.settled % _REPORT_EVERY == 0:
+            self.progress(self.settled)
+
+
+def _covering_copies(policy: Policy, workload: Workload) -> Policy:
+    """An added node has the rules of the one that it copies, and is in the same queues."""
+    copies = {node.name: node.name.partition(COPY_MARK)[0] for node in workload.nodes if COPY_MARK in node.name}
+    rules = {copy: policy.node[model] for copy, model in copies.items() if model in policy.node}
+    queues = {
+        name: replace(queue, nodes=(*queue.nodes, *(copy for copy, model in copies.items() if model in queue.nodes)))
+        for name, queue in policy.queue.items()
+    }
+    return replace(policy, node=policy.node | rules, queue=queues)

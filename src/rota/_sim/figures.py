@@ -1,0 +1,143 @@
+"""The figures by which schedules are compared. They cover the jobs that finished; with none, they are None."""
+
+import hashlib
+import math
+from collections import Counter
+
+import numpy as np
+from msgspec import Struct
+
+from rota._sim.schedule import Floats, Schedule
+from rota._sim.workload import Workload
+
+SHORT_S = 10
+"""Slowdown takes a shorter job to be this long, so that a few instant ones do not decide the mean."""
+
+
+class UserFigures(Struct):
+    user: str
+    jobs: int
+    cpu_hours: float
+    share: float
+    """Of all CPU time. Once every job has run, the log alone decides it."""
+    contended_share: float | None
+    """Of the CPU time given out while several users had jobs waiting. This is the one that a policy decides."""
+    mean_wait_s: float | None
+    max_wait_s: float | None
+
+
+class Figures(Struct, kw_only=True):
+    policy: str
+    jobs: int
+    bounded_slowdown: float | None = None
+    mean_turnaround_s: float | None = None
+    total_wait_s: float = 0
+    mean_wait_s: float | None = None
+    p99_wait_s: float | None = None
+    max_wait_s: float | None = None
+    wide_wait_s: float | None = None
+    utilisation: float | None = None
+    preemptions: int
+    outside_slowdown: float | None = None
+    unfinished: int
+    """Admitted, but the policy never let them start, or never let them finish."""
+    dropped: dict[str, int]
+    digest: str
+    users: list[UserFigures] = []
+
+
+class Columns:
+    """A workload's records as arrays."""
+
+    def __init__(self, workload: Workload) -> None:
+        records = workload.records
+        self.submitted_at: Floats = np.array([each.submitted_s for each in records], float) + workload.origin
+        self.run_s: Floats = np.array([each.run_s for each in records], float)
+        self.cpus = np.array([each.spec.cpus for each in records], np.int64)
+        self.names = sorted({each.user for each in records})
+        numbers = {name: number for number, name in enumerate(self.names)}
+        self.user = np.array([numbers[each.user] for each in records], np.int64)
+
+
+def plain(seconds: float) -> float:
+    """A whole number where it is one, and otherwise to the millisecond."""
+    rounded = round(float(seconds), 3)
+    return int(rounded) if rounded.is_integer() else rounded
+
+
+def slowdowns(columns: Columns, schedule: Schedule) -> Floats:
+    """Counted from arrival to end, so work that preemption threw away counts against a policy."""
+    result: Floats = np.maximum(1, (schedule.ended_at - columns.submitted_at) / np.maximum(columns.run_s, SHORT_S))
+    return result
+
+
+def measure(policy: str, workload: Workload, schedule: Schedule) -> Figures:
+    done, count = schedule.finished, int(schedule.finished.sum())
+    figures = Figures(
+        policy=policy,
+        jobs=count,
+        preemptions=schedule.preemptions,
+        outside_slowdown=schedule.outside_slowdown,
+        unfinished=len(done) - count - schedule.refused.total(),
+        dropped=dict((Counter(workload.dropped) + schedule.refused).most_common()),
+        digest=_digest(workload, schedule),
+    )
+    if not count:
+        return figures
+    columns, waits, stretches = Columns(workload), np.sort(schedule.waits[done]), schedule.stretches
+    wide = schedule.waits[done & (4 * columns.cpus >= workload.cpus)]
+    cpu_s = (stretches["end"] - stretches["start"]) * columns.cpus[stretches["row"]]
+    span_s = stretches["end"].max() - columns.submitted_at[stretches["row"]].min()
+    figures.bounded_slowdown = float(slowdowns(columns, schedule)[done].mean())
+    figures.mean_turnaround_s = float((schedule.ended_at - columns.submitted_at)[done].mean())
+    figures.total_wait_s, figures.mean_wait_s = plain(waits.sum()), float(waits.mean())
+    figures.p99_wait_s, figures.max_wait_s = plain(waits[math.ceil(99 * count / 100) - 1]), plain(waits[-1])
+    figures.wide_wait_s = float(wide.mean()) if len(wide) else None
+    figures.utilisation = float(cpu_s.sum() / (workload.cpus * span_s))
+    figures.users = _users(columns, schedule, cpu_s)
+    return figures
+
+
+def _digest(workload: Workload, schedule: Schedule) -> str:
+    records, waits, digest = workload.records, schedule.waits.tolist(), hashlib.sha256()
+    for row in sorted(schedule.finished.nonzero()[0].tolist(), key=lambda row: records[row][1:3]):
+        digest.update(f"{records[row].label} {plain(waits[row])}\n".encode())
+    return digest.hexdigest()[:16]
+
+
+def _users(columns: Columns, schedule: Schedule, cpu_s: Floats) -> list[UserFigures]:
+    done, size, owners = schedule.finished, len(columns.names), columns.user[schedule.stretches["row"]]
+    used = np.bincount(owners, cpu_s, size)
+    contended = np.bincount(owners, _contended_s(columns, schedule) * columns.cpus[schedule.stretches["row"]], size)
+    jobs = np.bincount(columns.user[done], minlength=size)
+    waited, longest = np.bincount(columns.user[done], schedule.waits[done], size), np.zeros(size)
+    np.maximum.at(longest, columns.user[done], schedule.waits[done])
+    return [
+        UserFigures(
+            columns.names[user],
+            int(jobs[user]),
+            float(used[user] / 3600),
+            float(used[user] / used.sum()),
+            float(contended[user] / contended.sum()) if contended.any() else None,
+            float(waited[user] / jobs[user]) if jobs[user] else None,
+            plain(longest[user]) if jobs[user] else None,
+        )
+        for user in np.argsort(-used, kind="stable")
+    ]
+
+
+def _contended_s(columns: Columns, schedule: Schedule) -> Floats:
+    """How much of each stretch fell in times when two users or more had a job that had not yet started."""
+    stretches, started_at = schedule.stretches, np.full(len(columns.user), np.inf)
+    np.minimum.at(started_at, stretches["row"], stretches["start"])
+    ran = np.isfinite(started_at)
+    times = np.concatenate((columns.submitted_at[ran], started_at[ran]))
+    steps = np.repeat((1, -1), ran.sum())
+    # Each user's steps add up to nothing, so one running sum over them, user by user, counts each one's queue.
+    order = np.lexsort((-steps, times, np.tile(columns.user[ran], 2)))
+    changes = np.diff((np.cumsum(steps[order]) > 0).astype(np.int64), prepend=0)
+    by_time = np.argsort(times[order], kind="stable")
+    times, users_waiting = times[order][by_time], np.cumsum(changes[by_time])
+    so_far = np.concatenate(((0,), np.cumsum(np.diff(times) * (users_waiting[:-1] > 1))))
+    result: Floats = np.interp(stretches["end"], times, so_far) - np.interp(stretches["start"], times, so_far)
+    return result

@@ -1,0 +1,61 @@
+"""A pool's own history, as the API gives it: a workload, and the schedule that it really had."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from rota._model.records import JobSpec, Node
+from rota._protocol import accounting
+from rota._sim.schedule import STRETCH, Schedule
+from rota._sim.workload import NEVER_STARTED, NO_RUN_TIME, NOT_ENDED, Record, Workload, arrival, make_offer
+
+
+def read(pages: Sequence[accounting.Workload]) -> tuple[Workload, Schedule]:
+    """The schedule numbers a node that has since left the pool as one past the last."""
+    nodes = [
+        Node(each.name, each.user, make_offer(each.cpus, each.memory_bytes, each.gpus, each.guests))
+        for each in pages[0].nodes
+    ]
+    numbers = {node.name: number for number, node in enumerate(nodes)}
+    jobs = [job for page in pages for job in page.jobs]
+    origin = min((job.ready_at for job in jobs), default=0)
+    dropped = Counter({NEVER_STARTED: sum(each.never_started for each in pages)})
+    dropped[NOT_ENDED] = sum(each.not_ended for each in pages)
+    found = []
+    for job in jobs:
+        spec = _spec(job)
+        columns = zip(job.tasks, job.ran_s, job.nodes, job.waited_s, job.ended_at, strict=True)
+        for task, run_s, node, waited_s, ended_at in columns:
+            if run_s <= 0:
+                dropped[NO_RUN_TIME] += 1
+                continue
+            run_s = min(run_s, job.time_s or run_s)
+            record = Record(job.ready_at - origin, job.id, task if job.array else -1, job.user, spec, run_s)
+            found.append((record, numbers.get(node, len(nodes)), waited_s, ended_at))
+    found.sort(key=lambda each: arrival(each[0]))
+    stretches = [(row, node, end - record.run_s, end) for row, (record, node, _, end) in enumerate(found)]
+    actual = Schedule(
+        np.array([each[2] for each in found], float),
+        np.array([each[3] for each in found], float),
+        np.array(stretches, STRETCH),
+        preemptions=sum(each.preemptions for each in pages),
+    )
+    return Workload([each[0] for each in found], +dropped, nodes, origin), actual
+
+
+def _spec(job: accounting.PastJob) -> JobSpec:
+    return JobSpec(
+        job.name,
+        job.cpus,
+        job.memory_bytes,
+        job.gpus,
+        job.time_s,
+        max_running=job.max_running,
+        hosts=job.hosts,
+        account=job.account,
+        queue=job.queue,
+        qos=job.qos,
+        features=job.features,
+        counted=job.counted,
+    )

@@ -1,0 +1,99 @@
+"""A made-up lab: its machines, its jobs, and what people do on them outside the queue. docs/simulator.md states it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from random import Random
+from typing import NamedTuple
+
+from rota._model.records import JobSpec, Node, Offer
+from rota._sim.workload import UNNAMED, Record, Workload, shared
+
+OUTSIDE = {"none": 0.0, "light": 0.1, "usual": 0.3, "heavy": 0.6}
+"""How many computations run on a desktop, on average. A server has twice as many."""
+_HOUR_S, _DAY_S, _GIB = 3600, 86_400, 2**30
+_MONDAY = 4 * _DAY_S
+_MACHINES = ((32, False), (8, True), (8, True), (16, True))
+"""CPUs, and whether it is someone's desktop."""
+_JOB_CPUS = {1: 50, 2: 15, 4: 20, 8: 10, 16: 5}
+_BYTES_PER_THREAD = (_GIB // 2, _GIB, 2 * _GIB)
+_COMPUTATION_S = 3 * _HOUR_S
+_RUSH = 3
+_TRAILING_DAYS = 7
+"""People go on for this long after the last job arrives, so that a backlog does not get an empty lab."""
+
+
+class Activity(NamedTuple):
+    """Something outside the queue. Times are after the workload's `origin`."""
+
+    node: str
+    begins_s: float
+    ends_s: float
+    threads: float
+    memory_bytes: int = 0
+    typing: bool = False
+
+
+@dataclass
+class Lab:
+    workload: Workload
+    activities: list[Activity]
+
+
+def make_lab(machines: int = 16, outside: str = "usual", load: float = 0.2, seed: int = 1, days: int = 14) -> Lab:
+    """Each part has its own chance, so one seed has the same jobs and owners under any outside load."""
+    nodes = [_node(number) for number in range(machines)]
+    activities: list[Activity] = []
+    for node in nodes:
+        count = OUTSIDE[outside] * (1 if node.offer.owner else 2)
+        activities += _computations(Random(f"{seed} {node.name} computes"), node, count, days + _TRAILING_DAYS)
+        if node.offer.owner:
+            activities += _sessions(Random(f"{seed} {node.name} types"), node, days + _TRAILING_DAYS)
+    users = [node.offer.owner for node in nodes if node.offer.owner] or ["user"]
+    records = _jobs(Random(f"{seed} jobs"), users, load * sum(node.offer.cpus for node in nodes), days)
+    return Lab(Workload(list(records), nodes=nodes, origin=_MONDAY), activities)
+
+
+def _node(number: int) -> Node:
+    cpus, owned = _MACHINES[number % len(_MACHINES)]
+    owner = f"user{number + 1}" if owned else None
+    offer = Offer(cpus, cpus * 4 * _GIB, guests=True, owner=owner, reserve=0.25 * owned)
+    return Node(f"{'desk' if owned else 'server'}{number + 1}", owner or "root", offer)
+
+
+def _beginnings(chance: Random, mean_per_s: float, days: int) -> Iterator[float]:
+    """At random, and `_RUSH` times as often in working hours."""
+    at, peak_per_s = 0.0, mean_per_s * _RUSH / (1 + (_RUSH - 1) * 45 / 168)
+    while peak_per_s and (at := at + chance.expovariate(peak_per_s)) < days * _DAY_S:
+        working = at // _DAY_S % 7 < 5 and 9 <= at % _DAY_S / _HOUR_S < 18
+        if working or chance.random() < 1 / _RUSH:
+            yield round(at)
+
+
+def _computations(chance: Random, node: Node, count: float, days: int) -> Iterator[Activity]:
+    for at in _beginnings(chance, count / _COMPUTATION_S, days):
+        threads, length_s = node.offer.cpus // chance.choice((1, 2, 4)), chance.expovariate(1 / _COMPUTATION_S)
+        yield Activity(node.name, at, at + math.ceil(length_s), threads, threads * chance.choice(_BYTES_PER_THREAD))
+
+
+def _sessions(chance: Random, node: Node, days: int) -> Iterator[Activity]:
+    yield Activity(node.name, 0, days * _DAY_S, 0, node.offer.memory_bytes // 5)
+    for day in range(days):
+        if day % 7 < 5 and chance.random() < 0.8:
+            at, leaves_s = (day * _DAY_S + round((hour + chance.uniform(-1, 1)) * _HOUR_S) for hour in (9, 17.5))
+            while at < leaves_s:
+                ends_s = min(at + math.ceil(chance.expovariate(1 / 5400)), leaves_s)
+                yield Activity(node.name, at, ends_s, 0.5, typing=True)
+                at = ends_s + math.ceil(chance.expovariate(1 / 1800))
+
+
+def _jobs(chance: Random, users: list[str], busy_cpus: float, days: int) -> Iterator[Record]:
+    def draw() -> tuple[int, int]:
+        (cpus,) = chance.choices(list(_JOB_CPUS), list(_JOB_CPUS.values()))
+        return cpus, math.ceil(min(chance.lognormvariate(math.log(1200), 1.3), 12 * _HOUR_S))
+
+    mean_cpu_s = sum(math.prod(draw()) for _ in range(50_000)) / 50_000
+    for job, at in enumerate(_beginnings(chance, busy_cpus / mean_cpu_s, days), 1):
+        cpus, run_s = draw()
+        spec = shared(JobSpec(UNNAMED, cpus, cpus * chance.choice(_BYTES_PER_THREAD)))
+        yield Record(at, job, -1, chance.choice(users), spec, run_s)

@@ -1,0 +1,219 @@
+"""One machine in several pools: the agent's arbiter on a virtual clock, against servers that only hand out tasks."""
+
+import itertools
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from heapq import heappop, heappush
+
+from msgspec import Struct
+
+from rota._fetch.arbiter import Arbiter
+from rota._fetch.pools import Hold, Pool
+from rota._fetch.settings import Capacity
+from rota._model.hours import DAY_S
+from rota._model.ids import Key
+from rota._model.sharing import Want
+from rota._sim.scenario import Scenario, Source
+
+
+class PoolFigures(Struct):
+    name: str
+    entitled: float
+    used: float
+    tasks: int
+    missed: int
+
+
+class Figures(Struct):
+    """Lower is better. These names are public."""
+
+    idle: float
+    wasted: float
+    share_violation: float
+    monotony: float
+    requests_per_task: float
+    pools: list[PoolFigures]
+
+
+@dataclass(slots=True)
+class _Batch:
+    waiting: float
+    due_at: float
+
+
+@dataclass(slots=True, eq=False)
+class _Server:
+    pool: Pool
+    source: Source
+    batches: list[_Batch] = field(default_factory=list)
+    told: object = None
+    done: int = 0
+    missed: int = 0
+    used_s: float = 0
+    stopped_at: float = 0
+    absence: float = 0
+    """The square of the time since it last ran, summed over time."""
+
+
+def simulate(scenario: Scenario) -> Figures:
+    return _World(scenario).run()
+
+
+class _World:
+    def __init__(self, scenario: Scenario) -> None:
+        self.machine, self.span_s, self.chance = scenario.machine, scenario.span.s, random.Random(scenario.seed)
+        self.capacity = Capacity(self.machine.cpus, 0, tuple(map(str, range(self.machine.gpus))))
+        self.arbiter = Arbiter(self.capacity, self.machine.settings, 0, self.chance.random)
+        self.servers = [
+            _Server(Pool(name, source.terms, is_home=not place), source)
+            for place, (name, source) in enumerate(scenario.pool.items())
+        ]
+        self.arbiter.pools = [each.pool for each in self.servers]
+        self.now, self.wasted_s, self.requests, self.cut_at = 0.0, 0.0, 0, math.inf
+        self.events: list[tuple[float, int, Callable[[], bool]]] = []
+        """Each returns whether the arbiter must hear of it."""
+        self.numbers = itertools.count(1)
+
+    def at(self, time: float, event: Callable[[], bool]) -> None:
+        heappush(self.events, (time, next(self.numbers), event))
+
+    def run(self) -> Figures:
+        self.at(0, partial(self.link, True))
+        for server in self.servers:
+            self.at(0, partial(self.submit, server))
+        while (now := min(self.events[0][0] if self.events else math.inf, self.arbiter.review_at)) < self.span_s:
+            self.now, changed = now, now >= self.arbiter.review_at
+            while self.events and self.events[0][0] <= now:
+                changed |= heappop(self.events)[2]()
+            while changed:
+                for server in self.servers:
+                    self.announce(server)
+                self.arbiter.review(now)  # Its orders show in the holds, and these tasks cannot checkpoint.
+                changed = sum(self.start(server) for server in self.servers) > 0
+        return self.figures()
+
+    def link(self, up: bool) -> bool:
+        for server in self.servers:
+            server.pool.on_connected(up)
+            server.told = None
+        self.cut_at = math.inf if up else self.now
+        if offline := self.machine.offline:
+            self.at(self.now + (DAY_S - offline.s if up else offline.s), partial(self.link, not up))
+        return True
+
+    def submit(self, server: _Server) -> bool:
+        source = server.source
+        due_at = self.now + source.deadline.s if source.deadline else math.inf
+        if server.batches and due_at == math.inf:
+            server.batches[0].waiting += source.tasks or 0
+        else:
+            server.batches.append(_Batch(source.tasks or math.inf, due_at))
+        if source.deadline:
+            self.at(max(due_at - source.task.s, self.now), partial(self.expire, server))
+        if source.every:
+            self.at(self.now + source.every.s, partial(self.submit, server))
+        return True
+
+    def expire(self, server: _Server) -> bool:
+        server.missed += int(server.batches.pop(0).waiting)
+        return True
+
+    def announce(self, server: _Server) -> None:
+        source, cpus, ready = server.source, self.capacity.cpus, [each for each in server.batches if each.waiting]
+        count, due_at = sum(each.waiting for each in ready), ready[0].due_at if ready else math.inf
+        count += sum(max(hold.tasks - 1, 0) for hold in server.pool.holds.values())
+        count = int(min(count, cpus)) if due_at == math.inf or count <= cpus else 1 << (int(count) - 1).bit_length()
+        if server.pool.connected and server.told != (count, due_at):
+            server.told, due_s = (count, due_at), None if due_at == math.inf else due_at - self.now
+            want = Want(
+                source.need, count, cards=self.capacity.cards if source.gpus else (), task_s=source.task.s, due_s=due_s
+            )
+            server.pool.on_wanted(self.now, [want] if count else [])
+
+    def start(self, server: _Server) -> bool:
+        pool, source, allowance = server.pool, server.source, server.pool.allowance
+        taken = {card for hold in pool.holds.values() for card in hold.cards}
+        cards = tuple(each for each in (allowance or self.capacity).cards if each not in taken)[: source.gpus]
+        full = allowance is None and source.cpus * (len(pool.holds) + 1) > self.capacity.cpus
+        if not pool.connected or full or len(cards) < source.gpus or pool.bars(source.need, cards, True):
+            return False
+        if not any(each.waiting for each in server.batches):
+            self.recall(server)
+        if (batch := next((each for each in server.batches if each.waiting), None)) is None:
+            return False
+        is_short = source.task.s <= self.arbiter.settings.buffer_min_s / 3 and not source.deadline
+        key, hold = (0, next(self.numbers), 1), Hold(source.need, cards, is_slot=is_short, declared_s=source.task.s)
+        server.absence += 0 if pool.holds else (self.now - server.stopped_at) ** 3 / 3
+        batch.waiting, self.requests = batch.waiting - 1, self.requests + 1
+        self.arbiter.on_started(self.now, pool, key, hold)
+        self.requests -= self.supply(server, key, batch)
+        self.begin(server, key, batch)
+        return True
+
+    def recall(self, server: _Server) -> None:
+        if fullest := max(server.pool.holds.values(), key=lambda each: each.tasks, default=None):
+            count = fullest.tasks // 2
+            fullest.tasks -= count
+            if count:
+                server.batches[0].waiting += count
+
+    def supply(self, server: _Server, key: Key, batch: _Batch) -> bool:
+        pool, hold, settings = server.pool, server.pool.holds[key], self.arbiter.settings
+        most_s = settings.buffer_s if pool.allowance is None else pool.allowance.buffer_s
+        if most_s is None or not (hold.is_slot and pool.connected and batch.waiting):
+            return False
+        full = int(most_s / server.source.task.s) or 1
+        if hold.tasks >= max(full * settings.buffer_min_s / settings.buffer_s, min(full, 2)):
+            return False
+        count = int(min(full - hold.tasks, batch.waiting))
+        batch.waiting, self.requests = batch.waiting - count, self.requests + 1
+        pool.on_handed(self.now, key, count)
+        return True
+
+    def begin(self, server: _Server, key: Key, batch: _Batch) -> None:
+        source = server.source
+        length_s = source.task.s * self.chance.uniform(1 - source.spread, 1 + source.spread)
+        ran_s = min(length_s, batch.due_at - self.now)
+        weight = 0 if source.light else self.capacity.weight(source.need, self.arbiter.settings)
+        used_s = weight * min(ran_s, self.span_s - self.now)
+        server.used_s, self.wasted_s = server.used_s + used_s, self.wasted_s + used_s * (ran_s < length_s)
+        self.at(self.now + ran_s, partial(self.end, server, key, batch, ran_s, ran_s == length_s))
+
+    def end(self, server: _Server, key: Key, batch: _Batch, ran_s: float, in_time: bool) -> bool:
+        pool, hold = server.pool, server.pool.holds[key]
+        server.done, server.missed = server.done + in_time, server.missed + (not in_time)
+        pool.on_finished(self.now, key, 1, ran_s)
+        if hold.leaving_since is None and self.now - self.cut_at < self.machine.lease_s:
+            self.supply(server, key, batch)
+            if hold.tasks:
+                self.begin(server, key, batch)
+                return False
+        batch.waiting += hold.tasks
+        self.arbiter.on_ended(self.now, pool, key)
+        server.stopped_at = self.now
+        return True
+
+    def figures(self) -> Figures:
+        servers, settings = self.servers, self.arbiter.settings
+        capacity_s = self.span_s * self.capacity.weight(self.capacity.total, settings)
+        shares = [0 if each.source.light else each.source.share for each in servers]
+        used_s = sum(each.used_s for each in servers)
+        pools = [
+            PoolFigures(each.pool.name, share / (sum(shares) or 1), each.used_s / (used_s or 1), each.done, each.missed)
+            for each, share in zip(servers, shares, strict=True)
+        ]
+        for each in servers:
+            each.absence += 0 if each.pool.holds else (self.span_s - each.stopped_at) ** 3 / 3
+        gaps_s = [math.sqrt(each.absence / self.span_s) for each, share in zip(servers, shares, strict=True) if share]
+        gap = sum(gaps_s) / (len(gaps_s) ** 2 * settings.time_slice_s) if gaps_s else 0
+        return Figures(
+            idle=max(1 - used_s / capacity_s, 0),
+            wasted=self.wasted_s / capacity_s,
+            share_violation=sum(abs(each.used - each.entitled) for each in pools) if used_s and any(shares) else 0,
+            monotony=gap / (1 + gap),
+            requests_per_task=self.requests / (sum(each.done + each.missed for each in servers) or 1),
+            pools=pools,
+        )

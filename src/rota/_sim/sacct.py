@@ -1,0 +1,180 @@
+"""The output of Slurm's `sacct -P` or `-p`. Its header says which columns it has."""
+
+import datetime
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from rota._model.errors import RotaError, quoted
+from rota._model.records import JobSpec
+from rota._sim.workload import (
+    NEVER_STARTED,
+    NO_CPUS,
+    NO_RUN_TIME,
+    NO_SUBMIT_TIME,
+    NOT_ENDED,
+    UNKNOWN_USER,
+    UNNAMED,
+    Record,
+    Workload,
+    shared,
+)
+
+T = TypeVar("T")
+
+COMMAND = (
+    "sacct -a -X -P -S now-30days -o JobID,User,Account,Partition,QOS,Submit,Start,End,Elapsed,Timelimit,NCPUS,"
+    "AllocTRES,State,JobName > jobs.txt"
+)
+REPEATED = "listed again later"
+_NEEDED = {
+    "JobID": ("jobid", "jobidraw"),
+    "Submit": ("submit",),
+    "Elapsed": ("elapsedraw", "elapsed", "end"),
+    "NCPUS": ("ncpus", "alloccpus", "reqcpus", "alloctres", "reqtres"),
+}
+_NO_VALUE = frozenset({"", "unknown", "none", "n/a", "invalid", "unlimited", "partition_limit"})
+_LIVE = ("RUNNING", "SUSPENDED", "COMPLETING")
+_CLOCK = re.compile(r"(?:([0-9]{1,5})-)?(?:([0-9]{1,6}):)?([0-9]{1,6}):([0-9]{2}(?:\.[0-9]{1,6})?)")
+_ID = re.compile(r"([0-9]{1,18})(?:_([0-9]{1,10})|\+([0-9]{1,5}))?")
+
+
+def is_header(line: str) -> bool:
+    """Even one with the wrong separator, so that the cure can be given."""
+    return not line.lstrip().startswith(";") and bool(re.search(r"\b(jobid|jobidraw|submit)\b", line.lower()))
+
+
+def read(header: str, lines: Iterator[tuple[int, str]], ignore_limits: bool) -> Workload:
+    names = _split(header.lower())
+    _check_columns(names)
+    records: dict[tuple[int, int], Record] = {}
+    dropped: Counter[str] = Counter()
+    for number, line in lines:
+        cells = line.rstrip("\r\n").split("|")
+        if not line.strip("| \t\r\n") or _split(line.lower()) == names:  # Joined outputs repeat the header.
+            continue
+        try:
+            found = _record(_row(names, cells), ignore_limits)
+        except RotaError as error:
+            raise RotaError(f"line {number}: {error} Mend or remove that line.") from None
+        if isinstance(found, str):
+            dropped[found] += 1
+        elif found is not None:
+            if (key := (found.job, found.task)) in records and records[key].submitted_s == found.submitted_s:
+                dropped[REPEATED] += 1
+            elif key in records:  # Another run of a requeued job, or a job id that has come round again.
+                records[-number, 0] = records[key]
+            records[key] = found
+    origin = min((each.submitted_s for each in records.values()), default=0)
+    return Workload([Record(each[0] - origin, *each[1:]) for each in records.values()], dropped, origin=origin)
+
+
+def _split(line: str) -> list[str]:
+    return [cell.strip() for cell in line.split("|")]
+
+
+def _check_columns(names: list[str]) -> None:
+    if len(names) == 1:
+        raise RotaError(f"its columns are not separated by |, as sacct's -P does. Make it with: {COMMAND}")
+    missing = [column for column, choices in _NEEDED.items() if not set(choices) & set(names)]
+    if not missing and not {"elapsed", "elapsedraw", "start"} & set(names):
+        missing = ["Start"]
+    if missing:
+        raise RotaError(f"it has no column {' or '.join(missing)}. Make it with: {COMMAND}")
+
+
+def _row(names: list[str], cells: list[str]) -> dict[str, str]:
+    if (extra := len(cells) - len(names)) > 0 and "jobname" in names:  # sacct does not escape a | in a name.
+        at = names.index("jobname")
+        cells[at : at + extra + 1] = ["|".join(cells[at : at + extra + 1])]
+    if len(cells) != len(names):
+        raise RotaError(f"the header has {len(names)} columns, and this has {len(cells)}.")
+    return {name: cell.strip() for name, cell in zip(names, cells, strict=True)}
+
+
+def _record(row: dict[str, str], ignore_limits: bool) -> Record | str | None:
+    """A record, the cause for which it is dropped, or None for a step, which is part of a job."""
+    text = row.get("jobid", row.get("jobidraw", ""))
+    if re.match(r"[0-9][0-9_+]*\.", text):
+        return None
+    if re.match(r"[0-9]+_\[", text):
+        return NEVER_STARTED
+    if (identity := _ID.fullmatch(text)) is None:
+        raise RotaError(f"JobID is {quoted(text)}, and should be like 7 or 7_3.")
+    submitted, start, end = (_value(row, name, _moment) for name in ("submit", "start", "end"))
+    state = row.get("state", "").upper()
+    if state.startswith("PENDING") or ("start" in row and start is None):
+        return NEVER_STARTED
+    if state.startswith(_LIVE) or ("end" in row and end is None):
+        return NOT_ENDED
+    if submitted is None:
+        return NO_SUBMIT_TIME
+    # Elapsed comes first, since it leaves out suspended time and is right when the clocks change.
+    run_s = _value(row, "elapsedraw", _count) or _value(row, "elapsed", _seconds)
+    if run_s is None and start is not None and end is not None:
+        run_s = end - start
+    if run_s is None or run_s <= 0:
+        return NO_RUN_TIME
+    counts = (_value(row, name, _count) for name in ("ncpus", "alloccpus", "reqcpus"))
+    tres = _value(row, "alloctres", _tres) or _value(row, "reqtres", _tres) or (0, 0)
+    if not (cpus := next(filter(None, counts), tres[0])):
+        return NO_CPUS
+    time_s = 60.0 * (_value(row, "timelimitraw", _count) or 0) or _value(row, "timelimit", _seconds) or None
+    spec = JobSpec(
+        row.get("jobname") or UNNAMED,
+        cpus,
+        gpus=tres[1],
+        time_s=None if ignore_limits else time_s,
+        account=row.get("account") or None,
+        queue=row.get("partition") or "default",
+        qos=row.get("qos") or "default",
+    )
+    job, task = int(identity[1]) + int(identity[3] or 0), int(identity[2] or -1)  # Slurm numbers 7+1 as job 8.
+    user = sys.intern(row.get("user") or row.get("uid") or UNKNOWN_USER)
+    return Record(submitted, job, task, user, shared(spec), float(min(run_s, spec.time_s or run_s)))
+
+
+def _value(row: dict[str, str], name: str, parse: Callable[[str], T]) -> T | None:
+    text = row.get(name, "")
+    if text.lower() in _NO_VALUE:
+        return None
+    try:
+        return parse(text)
+    except (ValueError, OverflowError, OSError):
+        raise RotaError(f"{name} is {quoted(text)}, and should be like {_EXAMPLES[parse]}.") from None
+
+
+def _moment(text: str) -> float:
+    """In this machine's time zone, since sacct names none; or seconds since 1970, as SLURM_TIME_FORMAT=%s gives."""
+    return float(text) if re.fullmatch("[0-9]{9,10}", text) else datetime.datetime.fromisoformat(text).timestamp()
+
+
+def _seconds(text: str) -> float:
+    if (clock := _CLOCK.fullmatch(text)) is None or (clock[1] and not clock[2]):
+        raise ValueError(text)
+    days, hours, minutes, seconds = (float(part or 0) for part in clock.groups())
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+
+
+def _count(text: str) -> int:
+    """Some releases of sacct shorten 2048 to 2K."""
+    if (match := re.fullmatch(r"([0-9]{1,10})|([0-9]{1,6}(?:\.[0-9]+)?)K", text)) is None:
+        raise ValueError(text)
+    return int(match[1]) if match[1] else round(float(match[2]) * 1024)
+
+
+def _tres(text: str) -> tuple[int, int]:
+    """CPUs and GPUs. `gres/gpu` already counts those that `gres/gpu:a100` lists by kind."""
+    amounts = dict(part.strip().split("=") for part in text.split(","))
+    by_kind = sum(_count(amount) for name, amount in amounts.items() if name.startswith("gres/gpu:"))
+    return _count(amounts.get("cpu", "0")), _count(amounts.get("gres/gpu", "0")) or by_kind
+
+
+_EXAMPLES: dict[Callable[[str], object], str] = {
+    _moment: "2030-01-31T18:00:00",
+    _seconds: "1-12:00:00",
+    _count: "16",
+    _tres: "cpu=4,gres/gpu=1",
+}

@@ -1,0 +1,114 @@
+"""A schedule with all that is needed to show it, and the words and numbers that every form of report shares."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rota._model.units import counted, format_duration
+from rota._sim.figures import Columns, Figures, measure, plain, slowdowns
+from rota._sim.schedule import Schedule
+from rota._sim.workload import Workload
+
+ACTUAL = "as it happened"
+BY_BOOKS = ", books alone"
+COMPARISON_HEADER = (
+    "POLICY",
+    "JOBS",
+    "SLOWDOWN",
+    "TURNAROUND",
+    "MEAN WAIT",
+    "P99 WAIT",
+    "MAX WAIT",
+    "WIDE WAIT",
+    "UTILISATION",
+    "PREEMPTIONS",
+)
+JOB_HEADER = (
+    "policy",
+    "job",
+    "user",
+    "name",
+    "cpus",
+    "gpus",
+    "time_limit_s",
+    "submit_s",
+    "start_s",
+    "end_s",
+    "wait_s",
+    "run_s",
+    "bounded_slowdown",
+    "node",
+)
+
+
+class Trial(NamedTuple):
+    workload: Workload
+    schedule: Schedule
+    figures: Figures
+
+
+def judge(policy: str, workload: Workload, schedule: Schedule) -> Trial:
+    return Trial(workload, schedule, measure(policy, workload, schedule))
+
+
+def duration(seconds: float | None) -> str | None:
+    return None if seconds is None else format_duration(seconds)
+
+
+def percent(fraction: float | None) -> str | None:
+    return None if fraction is None else f"{fraction:.1%}"
+
+
+def comparison_row(figures: Figures) -> tuple[object, ...]:
+    waits = figures.mean_wait_s, figures.p99_wait_s, figures.max_wait_s, figures.wide_wait_s
+    return (
+        figures.policy,
+        f"{figures.jobs:,}",
+        None if figures.bounded_slowdown is None else f"{figures.bounded_slowdown:.2f}",
+        *map(duration, (figures.mean_turnaround_s, *waits)),
+        percent(figures.utilisation),
+        f"{figures.preemptions:,}",
+    )
+
+
+def remarks(trials: Sequence[Trial]) -> Iterator[str]:
+    """What the figures leave out."""
+    same = all(each.figures.dropped == trials[0].figures.dropped for each in trials)
+    for figures in (each.figures for each in (trials[:1] if same else trials)):
+        if figures.dropped:
+            causes = "; ".join(f"{count:,} {cause}" for cause, count in figures.dropped.items())
+            whose = "" if same else f" ({figures.policy})"
+            yield f"Dropped {counted(sum(figures.dropped.values()), 'record')}{whose}: {causes}."
+    outside = [(each.figures.policy, by) for each in trials if (by := each.figures.outside_slowdown)]
+    if outside:
+        yield f"Jobs slow the work outside the queue by {'; '.join(f'{by - 1:.1%} ({name})' for name, by in outside)}."
+    for figures in (each.figures for each in trials if each.figures.unfinished):
+        yield (
+            f"Under {figures.policy}, {counted(figures.unfinished, 'job')} could never start or finish. "
+            "The figures leave them out. Look at its mode, limits and reservations, and at who may use the nodes."
+        )
+
+
+def job_rows(trial: Trial) -> Iterator[tuple[object, ...]]:
+    """One for each record, under `JOB_HEADER`. Times are on the log's own clock."""
+    workload, schedule, figures = trial
+    stretches, names = schedule.stretches, [*(node.name for node in workload.nodes), None]
+    started_at, nodes = np.full(len(workload.records), np.inf), np.full(len(workload.records), -1)
+    np.minimum.at(started_at, stretches["row"], stretches["start"])
+    nodes[stretches["row"]] = stretches["node"]
+    slowdown = slowdowns(Columns(workload), schedule)
+    for row, record in enumerate(workload.records):
+        spec, done = record.spec, not math.isnan(schedule.ended_at[row])
+        times = (
+            spec.time_s,
+            record.submitted_s,
+            started_at[row] - workload.origin if math.isfinite(started_at[row]) else None,
+            schedule.ended_at[row] - workload.origin if done else None,
+            schedule.waits[row] if done else None,
+            record.run_s,
+            slowdown[row] if done else None,
+        )
+        numbers = (None if each is None else plain(each) for each in times)
+        yield figures.policy, record.label, record.user, spec.name, spec.cpus, spec.gpus, *numbers, names[nodes[row]]

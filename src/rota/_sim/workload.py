@@ -1,0 +1,104 @@
+"""What a simulation replays: the records of a log, and the machines that are to run them."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import msgspec
+
+from rota._model.errors import RotaError, quoted, suggestion
+from rota._model.records import JobSpec, Node, Offer
+
+NO_RUN_TIME = "no run time"
+NO_CPUS = "no CPUs"
+NO_LIMIT = "no time limit"
+NO_SUBMIT_TIME = "no submit time"
+NEVER_STARTED = "never started"
+NOT_ENDED = "still running"
+TOO_BIG = "too big for any node"
+
+UNKNOWN_USER = "unknown"
+UNNAMED = "job"
+"""The name of every job in a log that has none."""
+COPY_MARK = "+"
+"""Joins a node's name to the number of its copy. No real node has it in its name."""
+
+
+class Record(NamedTuple):
+    """A job, or one task of an array. Records sort in order of arrival."""
+
+    submitted_s: float
+    """After the workload's `origin`."""
+    job: int
+    task: int
+    """-1 outside arrays."""
+    user: str
+    spec: JobSpec
+    run_s: float
+    """The truth, which the core never sees before the end."""
+
+    @property
+    def label(self) -> str:
+        return str(self.job) if self.task < 0 else f"{self.job}_{self.task}"
+
+
+def arrival(record: Record) -> tuple[float, int, int]:
+    return record.submitted_s, record.job, record.task
+
+
+@lru_cache(maxsize=2**16)
+def shared(spec: JobSpec) -> JobSpec:
+    """One object for equal specs, since most jobs of a log repeat another's."""
+    return spec
+
+
+@dataclass
+class Workload:
+    records: list[Record]
+    dropped: Counter[str] = field(default_factory=Counter)
+    nodes: list[Node] = field(default_factory=list)
+    origin: float = 0
+    """Seconds since 1970, so that standing reservations fall on the right days."""
+    credit: str | None = None
+
+    def __post_init__(self) -> None:
+        self.records.sort(key=arrival)
+
+    @property
+    def cpus(self) -> int:
+        return sum(node.offer.cpus for node in self.nodes)
+
+    @property
+    def gpus(self) -> int:
+        return sum(len(node.offer.gpus) for node in self.nodes)
+
+    def on_one_node(self, cpus: int, gpus: int = 0) -> "Workload":
+        return replace(self, nodes=[Node("machine", "root", make_offer(cpus, cpus * 2**32, gpus))])
+
+    def with_more_nodes(self, count: int, like: str | None) -> "Workload":
+        """Copies of a node, or of the largest, that are open to everyone."""
+        nodes = {node.name: node for node in self.nodes}
+        if like is not None and like not in nodes:
+            raise RotaError(f"No node is named {quoted(like)}.{suggestion(like, list(nodes))} See `rota nodes`.")
+        largest = max(self.nodes, key=lambda node: (node.offer.cpus, len(node.offer.gpus), node.offer.memory_bytes))
+        model = largest if like is None else nodes[like]
+        offer, first = msgspec.structs.replace(model.offer, guests=True), 1 + sum(COPY_MARK in name for name in nodes)
+        added = [Node(f"{model.name}{COPY_MARK}{at}", model.user, offer) for at in range(first, first + count)]
+        return replace(self, nodes=[*self.nodes, *added])
+
+    def scaled(self, factor: float) -> "Workload":
+        """Submit times multiplied and rounded down: below 1, the same work arrives sooner."""
+        if factor == 1:
+            return self
+        return replace(self, records=[Record(math.floor(each[0] * factor), *each[1:]) for each in self.records])
+
+    def without(self, **fields: object) -> "Workload":
+        """With these fields of every spec set anew, as in `without(time_s=None)`."""
+        changed = lru_cache(maxsize=None)(lambda spec: msgspec.structs.replace(spec, **fields))
+        return replace(self, records=[each._replace(spec=changed(each.spec)) for each in self.records])
+
+
+def make_offer(cpus: int, memory_bytes: int, gpus: int, guests: bool = True) -> Offer:
+    return Offer(cpus, memory_bytes, tuple(map(str, range(gpus))), guests)

@@ -1,0 +1,80 @@
+"""A job that someone stays with, for srun and salloc."""
+
+import signal
+import time
+from contextlib import nullcontext
+from typing import Any
+
+from rota._cli import running, terminal
+from rota._cli.files import current_directory
+from rota._cli.logs import Copier
+from rota._client.client import Client, signed_in
+from rota._home.home import Home
+from rota._slurm import requests, submitting, talk, variables
+from rota._slurm.getopt import Options
+from rota._slurm.sizing import value
+
+_WAITING = ("waiting", "held")
+
+
+def run(options: Options, name: str, fields: dict[str, Any], patterns: dict[str, str], on_terminal: bool) -> int:
+    client, detaches, is_salloc = signed_in(Home()), "no-shell" in options, talk.command == "salloc"
+    patience_s = value(options, "immediate", lambda text: int(text or 1))
+    job = requests.new_job(options, name, client, current_directory()) | fields
+    job["derived_env"] |= patterns
+    job["wait_if_unmet"] = False
+    takes_input = not (on_terminal or detaches) and running.has_input()
+    job |= {"attached": True, "takes_input": takes_input} | ({"terminal": terminal.window()} if on_terminal else {})
+    environment = variables.for_new_job(options.get("export", ""), login=False)
+    if "test-only" in options:
+        submitting.test_only(client, job, environment)
+        return 0
+    job_id = submitting.send(client, job, environment)
+
+    def tell(text: str, only_salloc: bool = False) -> None:
+        if "quiet" not in options and (is_salloc or not only_salloc):
+            talk.tell(f"{{}}: {text}")
+
+    def follow(copier: Copier) -> list[int]:
+        if client.get(f"/jobs/{job_id}")["state"] in _WAITING:
+            if patience_s is None:
+                tell(f"Pending job allocation {job_id}", only_salloc=True)
+                tell(f"job {job_id} queued and waiting for resources")
+            _await_start(client, job_id, patience_s)
+            if patience_s is None:
+                tell(f"job {job_id} has been allocated resources")
+        tell(f"Granted job allocation {job_id}", only_salloc=True)
+        if detaches:
+            return [0]
+        if not on_terminal:
+            running.stand_in(client, job_id, copier, 1 if takes_input else None)
+        with terminal.Console(client, job_id) if on_terminal else nullcontext():
+            reply = copier.copy(str(job_id), 1, onward=False)
+        if reply["again"]:  # Nobody would be there for its next run.
+            client.post("/jobs/cancel", ids=[str(job_id)])
+        tell(f"Relinquishing job allocation {job_id}", only_salloc=True)
+        return [_exit_code(job_id, reply)]
+
+    return running.stay_with(client, job_id, follow, fetches=False)
+
+
+def _await_start(client: Client, job_id: int, patience_s: int | None) -> None:
+    began = time.monotonic()
+    while (job := client.persist(lambda: client.get(f"/jobs/{job_id}")))["state"] in _WAITING:
+        waited_s = time.monotonic() - began
+        if patience_s is not None and waited_s >= patience_s:
+            client.post("/jobs/cancel", ids=[str(job_id)])
+            raise requests.failure("Requested nodes are busy", f"Job {job_id} {job['reason_text']}.")
+        time.sleep(min(0.05 + waited_s / 20, 2))
+    if not job["attempts"]:
+        raise talk.error(f"Job allocation {job_id} has been revoked", hint=f"{job['message']}.")
+
+
+def _exit_code(job_id: int, reply: dict[str, Any]) -> int:
+    if reply["cause"] not in ("exited", "signalled"):
+        talk.error(f"Job {job_id} {reply['message']}").tell()
+    return (
+        128 + signal.SIGTERM
+        if reply["cause"] == "time_limit"
+        else int(reply["exit_code"] or reply["cause"] != "exited")
+    )

@@ -1,0 +1,50 @@
+"""Runs one of the commands, and turns any failure into Slurm's kind of message."""
+
+import os
+import sys
+
+from rota._model.errors import RotaError
+from rota._slurm import talk
+
+COMMANDS = (
+    "sbatch",
+    "srun",
+    "salloc",
+    "squeue",
+    "sacct",
+    "scancel",
+    "scontrol",
+    "sinfo",
+    "sshare",
+    "sprio",
+    "sacctmgr",
+)
+
+
+def main(command: str) -> None:
+    talk.command, code = command, 0
+    sys.stdout.reconfigure(errors="surrogateescape")  # type: ignore[union-attr]
+    try:
+        try:
+            code = __import__(f"rota._slurm.{command}", fromlist=["main"]).main(sys.argv[1:]) or 0
+        finally:
+            sys.stdout.flush()
+    except talk.Refusal as refusal:
+        refusal.tell()
+        code = refusal.code
+    except RotaError as error:
+        code, away = 1, error.code == "unreachable"
+        talk.error("Unable to contact slurm controller (connect failure)" if away else str(error)).tell()
+        if away:
+            talk.warn(str(error))
+    except KeyboardInterrupt:
+        import signal
+
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+    except BrokenPipeError:
+        code = 141
+    except OSError as error:
+        talk.error(f"{error.filename}: {error.strerror}" if error.filename else str(error)).tell()
+        code = 1
+    os._exit(code)

@@ -1,0 +1,73 @@
+"""Calls and their answers as rows. Many share a row, since a row costs more than a small call does."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeVar
+
+import msgspec
+
+from rota._model.slots import Answer
+from rota._store.changes import StoredCalls
+from rota._store.database import Batch, Database
+
+T = TypeVar("T")
+_ROW_ITEMS, _ROW_BYTES, _PAGE_BYTES = 1024, 2**20, 2**21
+_encode = msgspec.msgpack.encode
+_decode_calls = msgspec.msgpack.Decoder(tuple[dict[int, bytes], list[tuple[int, bytes]]]).decode
+_decode_answers = msgspec.msgpack.Decoder(list[Answer]).decode
+
+
+def _rows_of(items: Sequence[T], size: Callable[[T], int]) -> Iterator[Sequence[T]]:
+    for first in range(0, len(items), _ROW_ITEMS):
+        row = items[first : first + _ROW_ITEMS]
+        if len(row) == 1 or sum(map(size, row)) <= _ROW_BYTES:
+            yield row
+        else:
+            yield from _rows_of(row[: len(row) // 2], size)
+            yield from _rows_of(row[len(row) // 2 :], size)
+
+
+def statements(added: list[StoredCalls], answers: Mapping[int, list[Answer]]) -> Batch:
+    functions, calls = [], []
+    for each in added:
+        digests, last = [hashlib.sha256(body).digest() for body in each.functions], each.first - 1
+        functions += [(each.job, *pair) for pair in zip(digests, each.functions, strict=True)]
+        for row in _rows_of(each.calls, lambda call: len(call[1])):
+            last += len(row)
+            calls.append((each.job, last, _encode(({place: digests[place] for place, _ in row}, row))))
+    answered = [
+        (job, _encode(row)) for job, each in answers.items() for row in _rows_of(each, lambda it: len(it.value))
+    ]
+    return [
+        ("INSERT INTO functions VALUES (?, ?, ?) ON CONFLICT DO NOTHING", functions),
+        ("INSERT INTO calls VALUES (?, ?, ?)", calls),
+        ("INSERT INTO answers (job, body) VALUES (?, ?)", answered),
+    ]
+
+
+def read_calls(db: Database, job: int, tasks: Sequence[int]) -> tuple[list[bytes], list[tuple[int, bytes]]]:
+    """Of tasks in ascending order: their functions, and for each its place among those and its arguments."""
+    places: dict[bytes, int] = {}
+    found, last, row, digests = [], -1, list[tuple[int, bytes]](), dict[int, bytes]()
+    for task in tasks:
+        if task > last:
+            query = "SELECT last, body FROM calls WHERE job = ? AND last >= ? ORDER BY last LIMIT 1"
+            ((last, body),) = db.rows(query, job, task)
+            digests, row = _decode_calls(body)
+        place, arguments = row[task - last - 1]
+        found.append((places.setdefault(digests[place], len(places)), arguments))
+    query = "SELECT body FROM functions WHERE job = ? AND digest = ?"
+    return [db.rows(query, job, digest)[0][0] for digest in places], found
+
+
+def read_answers(db: Database, job: int, after: int) -> tuple[list[Answer], int]:
+    """A page, and the cursor of the next."""
+    found, size = [], 0
+    rows = db.scan("SELECT id, body FROM answers WHERE job = ? AND id > ? ORDER BY id", job, after)
+    for cursor, body in rows:
+        found += _decode_answers(body)
+        after, size = cursor, size + len(body)
+        if size >= _PAGE_BYTES or len(found) >= 8 * _ROW_ITEMS:
+            break
+    rows.close()
+    return found, after

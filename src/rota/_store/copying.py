@@ -1,0 +1,43 @@
+"""Copying a whole pool from one database to another, as it stood at one moment."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing
+
+from rota._store import schema
+from rota._store.database import Batch, Database, Row, marks
+
+_COMMIT_BYTES = 2**24
+
+
+def tables() -> dict[str, list[str]]:
+    """The columns of each, in today's format. `settings` comes last, since it is what makes a database a pool."""
+    with closing(sqlite3.connect(":memory:")) as db:
+        db.executescript("".join(schema.MIGRATIONS))
+        names = [name for (name,) in db.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]
+        names = sorted((each for each in names if not each.startswith("sqlite_")), key="settings".__eq__)
+        return {name: [row[1] for row in db.execute(f"PRAGMA table_info({name})")] for name in names}
+
+
+def _batches(source: Database, table: str, columns: list[str]) -> Iterator[Batch]:
+    names = ", ".join(f'"{each}"' for each in columns)
+    insert = f"INSERT INTO {table} ({names}) VALUES {marks(columns)}"
+    rows: list[Row] = []
+    size_bytes = 0
+    for row in source.scan(f"SELECT {names} FROM {table}" + " ORDER BY rowid" * (table == "notes")):
+        rows.append(row)
+        if (size_bytes := size_bytes + 200 + sum(len(each) for each in row if type(each) is bytes)) > _COMMIT_BYTES:
+            yield [(insert, rows)]
+            rows, size_bytes = [], 0
+    yield [(insert, rows)]
+
+
+def copy(source: Database, target: Database) -> Batch:
+    """Whatever `target` held is dropped. It becomes a pool only when the caller commits what is returned."""
+    *contents, settings = known = tables().items()
+    target.commit([(f"DELETE FROM {table}", [()]) for table, _ in known])
+    with source.snapshot():
+        for table, columns in contents:
+            for batch in _batches(source, table, columns):
+                target.commit(batch)
+        return [each for batch in _batches(source, *settings) for each in batch]

@@ -1,0 +1,210 @@
+"""The store in PostgreSQL, in a schema named `rota`. Only the session that holds the leader's lock can commit."""
+
+import re
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict, timeout_from_conninfo
+
+from rota._model.errors import RotaError
+from rota._store import postgres_schema, schema
+from rota._store.database import Batch, CommitFailed, Retired, Row, StoreLost, newer_format
+
+Connection = psycopg.Connection[Row]
+
+_LEADING, _SETTING_UP, _SERVING = range(schema.APPLICATION_ID, schema.APPLICATION_ID + 3)
+"""Advisory locks. All servers share the last, and whoever moves the pool has it alone."""
+_OPTIONS: dict[str, Any] = {
+    "application_name": "rota",
+    "client_encoding": "UTF8",
+    "connect_timeout": 3,
+    "tcp_user_timeout": 10_000,
+    "keepalives_idle": 5,
+    "keepalives_interval": 1,
+}
+_SESSION = (
+    "SET search_path = rota; SET default_transaction_isolation = 'read committed';"
+    "SELECT set_config(name, '0', false) FROM pg_settings WHERE name IN ('statement_timeout', 'lock_timeout',"
+    " 'transaction_timeout', 'idle_session_timeout', 'idle_in_transaction_session_timeout');"
+    "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"
+)
+
+
+@lru_cache(256)
+def _translated(query: str) -> str:
+    return re.sub(r" INDEXED BY \w+", "", query).replace(" LIKE ", " ILIKE ").replace("?", "%s")
+
+
+def _storable(values: Iterable[object]) -> list[object]:
+    """PostgreSQL's text cannot hold a NUL."""
+    return [each.replace("\0", "\u2400") if type(each) is str else each for each in values]
+
+
+def _words(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rpartition("failed: ")[2].removeprefix("FATAL:").strip()
+
+
+class Postgres:
+    is_shared = True
+
+    def __init__(self, url: str) -> None:
+        try:
+            timeout_from_conninfo(given := conninfo_to_dict(url))
+        except psycopg.Error:  # Its words could repeat the password.
+            raise RotaError("That is not a database's address. Write it like postgresql://USER@HOST/NAME.") from None
+        place = ":".join(str(given[each]) for each in ("host", "port") if each in given)
+        self.name = f"postgresql://{place}/{given.get('dbname', '')}"
+        if "@" in self.name:  # Part of the password has been taken for the host or the name.
+            raise RotaError("In a database's address, write a password's @ as %40 and its / as %2F, or use ~/.pgpass.")
+        self.on_lost: Callable[[StoreLost], object] = lambda error: None
+        self.term: int | None = None
+        """Of this server's time as the leader."""
+        self._options: dict[str, Any] = _OPTIONS | given
+        self._idle: list[Connection] = []
+        self._pinned: Connection | None = None
+        self._writing = threading.Lock()
+        with self._guarded():
+            self._writer = self._connect()
+            try:
+                self._set_up()
+            except RotaError:
+                self.close()
+                raise
+
+    def _connect(self) -> Connection:
+        connection: Connection = psycopg.connect(**self._options, autocommit=True)
+        connection.execute(_SESSION)
+        return connection
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except (psycopg.OperationalError, psycopg.errors.ReadOnlySqlTransaction) as error:
+            self.on_lost(lost := StoreLost(f"Cannot use the store at {self.name}: {_words(error)}."))
+            raise lost from None
+
+    def _set_up(self) -> None:
+        writer = self._writer
+        if (encoding := writer.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
+            raise RotaError(f"{self.name} is in {encoding}, which cannot hold every name. Use a database in UTF8.")
+        try:
+            with writer.transaction():
+                writer.execute("SELECT pg_advisory_xact_lock(%s)", [_SETTING_UP])
+                if writer.execute("SELECT to_regclass('rota.leader')").fetchone() == (None,):
+                    writer.execute(postgres_schema.TABLES)
+                    writer.execute("INSERT INTO leader (format) VALUES (%s)", [schema.FORMAT])
+                ((found,),) = writer.execute("SELECT format FROM leader")
+        except psycopg.ProgrammingError as error:
+            cure = "Use a database that this role owns."
+            raise RotaError(f"Cannot set up the store at {self.name}: {_words(error)}. {cure}") from None
+        if found > schema.FORMAT:
+            raise newer_format(self.name, found, schema.FORMAT)
+        self._check_in_use()
+
+    def _check_in_use(self) -> None:
+        if self._writer.execute("SELECT 1 FROM leader WHERE retired").fetchone():
+            raise Retired(self.name)
+
+    @contextmanager
+    def _reader(self) -> Iterator[Connection]:
+        with self._guarded():
+            if self._pinned is not None:
+                yield self._pinned
+                return
+            try:
+                connection = self._idle.pop()
+            except IndexError:
+                connection = self._connect()
+            try:
+                yield connection
+            finally:
+                if not connection.closed:
+                    self._idle.append(connection)
+
+    def rows(self, query: str, *values: object) -> list[Row]:
+        with self._reader() as connection:
+            return connection.execute(_translated(query), _storable(values), binary=True).fetchall()
+
+    def scan(self, query: str, *values: object) -> Generator[Row, None, None]:
+        with self._reader() as connection, connection.transaction(), connection.cursor("scan", binary=True) as cursor:
+            cursor.execute(_translated(query), _storable(values))
+            count = 2
+            while rows := cursor.fetchmany(count):
+                yield from rows
+                size_bytes = sum(len(each) for row in rows for each in row if type(each) is bytes)
+                count = min(count * 4, 2048) if size_bytes < 2**20 else max(count // 2, 1)
+
+    def commit(self, batch: Batch) -> None:
+        with self._writing, self._guarded():
+            try:
+                with self._writer.transaction(), self._writer.cursor() as cursor:
+                    # The lock is enough, unless a pooler has lent this session's place to another.
+                    if not cursor.execute("SELECT 1 FROM leader WHERE term = %s FOR KEY SHARE", [self.term]).fetchone():
+                        raise psycopg.OperationalError("this server does not lead")
+                    with self._writer.pipeline():
+                        for statement, rows in batch:
+                            cursor.executemany(_translated(statement), map(_storable, rows))
+            except psycopg.errors.DiskFull as error:
+                raise CommitFailed(_words(error)) from None
+
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        with self._reader() as connection, connection.transaction():
+            connection.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+            self._pinned = connection
+            try:
+                yield
+            finally:
+                self._pinned = None
+
+    def size_bytes(self) -> int:
+        return int(self.rows("SELECT pg_database_size(current_database())")[0][0])
+
+    def close(self) -> None:
+        for connection in (self._writer, *self._idle):
+            with suppress(psycopg.Error):
+                connection.close()
+
+    def try_to_attend(self, alone: bool = False) -> bool:
+        """As one of the pool's servers, or with none of them there."""
+        query = "SELECT pg_try_advisory_lock(%s)" if alone else "SELECT pg_try_advisory_lock_shared(%s)"
+        with self._guarded():
+            ((is_in,),) = self._writer.execute(query, [_SERVING])
+            self._check_in_use()
+        return bool(is_in)
+
+    def try_to_lead(self, server: str) -> bool:
+        query = (
+            "UPDATE leader SET term = term + 1, server = %s, pid = pg_backend_pid()"
+            " WHERE pg_try_advisory_lock(%s) RETURNING term"
+        )
+        with self._guarded():
+            (self.term,) = self._writer.execute(query, [server, _LEADING]).fetchone() or (None,)
+        return self.term is not None
+
+    def beat(self) -> bool:
+        """Whether this server still leads. It waits for no disk."""
+        query = (
+            "UPDATE leader SET beat = beat + 1 WHERE term = ? RETURNING set_config('synchronous_commit', 'off', true)"
+        )
+        return bool(self.rows(query, self.term))
+
+    def pulse(self) -> tuple[int, int, str]:
+        """The leader's term, its count of beats, and its id."""
+        return self.rows("SELECT term, beat, server FROM leader")[0]
+
+    def depose(self, term: int) -> None:
+        """Ending its session frees the lock, and undoes any commit that it stalled in."""
+        query = (
+            "SELECT pg_terminate_backend(pid) FROM leader JOIN pg_locks USING (pid)"
+            " WHERE term = ? AND locktype = 'advisory' AND objid = ?"
+        )
+        try:
+            self.rows(query, term, _LEADING)
+        except psycopg.errors.InsufficientPrivilege:
+            raise StoreLost("Cannot depose a stalled leader. Give every server the same role in --store.") from None

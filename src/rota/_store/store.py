@@ -1,0 +1,196 @@
+"""What the server reads back, from either database."""
+
+import re
+from collections.abc import Container, Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import TypeVar
+
+import msgspec
+
+from rota._model.deeds import Deed
+from rota._model.events import PoolEvent
+from rota._model.ids import Key
+from rota._model.lessons import Lesson
+from rota._model.records import Attempt, Job, Node, Note
+from rota._model.reservations import Reservation
+from rota._model.slots import Answer, Run
+from rota._model.states import Outcome
+from rota._model.tasks import TaskSet
+from rota._store import calls, forgetting, monitoring, spells, writing
+from rota._store.changes import Changes, KeptOutput, StoredFigures, Token
+from rota._store.codec import decode
+from rota._store.database import Database, Row
+from rota._store.sqlite import damaged
+
+T = TypeVar("T")
+_ATTEMPTS = "SELECT job, task, number, record FROM attempts"
+
+
+class Store:
+    def __init__(self, db: Database) -> None:
+        self.db = db
+
+    def commit(self, changes: Changes) -> None:
+        self.db.commit(writing.statements(changes))
+
+    def _records(self, kind: type[T], query: str, *values: object) -> list[T]:
+        return [decode(record, kind) for (record,) in self.db.rows(query, *values)]
+
+    def _record(self, kind: type[T], query: str, *values: object) -> T | None:
+        return next(iter(self._records(kind, query, *values)), None)
+
+    def load(self) -> tuple[int, list[Node], list[Job], list[Attempt], list[Reservation], dict[str, Lesson]]:
+        """All that the core needs. Finished work is not read, so its amount does not slow a start."""
+        try:
+            return (
+                int(self.setting("next_job_id") or 1),
+                self._records(Node, "SELECT record FROM nodes ORDER BY name"),
+                self._records(Job, "SELECT record FROM jobs WHERE outcome IS NULL ORDER BY id"),
+                self._records(Attempt, "SELECT record FROM attempts WHERE ended_at IS NULL"),
+                self._records(Reservation, "SELECT record FROM reservations"),
+                {key: msgspec.json.decode(each, type=Lesson) for key, each in self.db.rows("SELECT * FROM lessons")},
+            )
+        except msgspec.DecodeError as error:
+            raise damaged(self.db.name, error) from None
+
+    def setting(self, name: str) -> str | None:
+        return next((value for (value,) in self.db.rows("SELECT value FROM settings WHERE name = ?", name)), None)
+
+    def token(self, token_id: str) -> Token | None:
+        return self._record(Token, "SELECT record FROM tokens WHERE id = ?", token_id)
+
+    def tokens(self) -> list[Token]:
+        return self._records(Token, "SELECT record FROM tokens")
+
+    def job(self, job: int) -> Job | None:
+        return self._record(Job, "SELECT record FROM jobs WHERE id = ?", job)
+
+    def jobs_of_request(self, user: str, request_key: str) -> list[int]:
+        query = 'SELECT id FROM jobs WHERE request_key = ? AND "user" = ? ORDER BY id'
+        return [job for (job,) in self.db.rows(query, request_key, user)]
+
+    def history(
+        self, before: int, limit: int, user: str | None, name: str | None, outcome: str | None, search: str = ""
+    ) -> list[Job]:
+        query = (
+            "SELECT record FROM jobs INDEXED BY finished_jobs WHERE id < ? AND outcome IS NOT NULL"
+            ' AND outcome = coalesce(?, outcome) AND "user" = coalesce(?, "user") AND name = coalesce(?, name)'
+            " AND (name LIKE ? ESCAPE '!' OR \"user\" LIKE ? ESCAPE '!' OR id = ?) ORDER BY id DESC LIMIT ?"
+        )
+        pattern = "%" + re.sub("[!%_]", r"!\g<0>", search).replace("\0", "\u2400") + "%"
+        number = int(search) if re.fullmatch("[0-9]{1,15}", search) else 0
+        return self._records(Job, query, before, outcome, user, name, pattern, pattern, number, limit)
+
+    def attempt(self, job: int, task: int, number: int | None = None) -> Attempt | None:
+        """With no number, the latest."""
+        query = f"{_ATTEMPTS} WHERE job = ? AND task = ? AND number = coalesce(?, number) ORDER BY number DESC LIMIT 1"
+        return next(self._attempts(self.db.rows(query, job, task, number)), None)
+
+    def attempts(self, job: int, after: tuple[int, int], last_task: int, limit: int) -> list[Attempt]:
+        query = f"{_ATTEMPTS} WHERE job = ? AND (task, number) > (?, ?) AND task <= ? ORDER BY task, number LIMIT ?"
+        return list(self._attempts(self.db.rows(query, job, *after, last_task, limit)))
+
+    def attempts_during(self, since: float, until: float) -> Iterator[Attempt]:
+        """Every attempt that was alive at some time in that span, one by one, so that any number can be read."""
+        rows = self.db.scan(f"{_ATTEMPTS} WHERE (ended_at IS NULL OR ended_at >= ?) AND task >= 0", since)
+        return (attempt for attempt in self._attempts(rows) if attempt.started_at < until)
+
+    def spells(self, since: float) -> Iterator[spells.Spell]:
+        """Of every attempt that was alive at some time since then."""
+        query = "SELECT job, record FROM attempts WHERE (ended_at IS NULL OR ended_at >= ?) AND task >= 0"
+        return spells.read(self.db.scan(query, since), self.attempt)
+
+    def failed_attempts(self, job: int) -> Iterator[Attempt]:
+        """Those that failed and are their task's latest, by task."""
+        query = (
+            f"{_ATTEMPTS} AS a WHERE job = ? AND outcome = 'failed' AND NOT EXISTS"
+            " (SELECT 1 FROM attempts WHERE job = a.job AND task = a.task AND number > a.number) ORDER BY task"
+        )
+        return self._attempts(self.db.scan(query, job))
+
+    def _attempts(self, rows: Iterable[Row]) -> Iterator[Attempt]:
+        slot_of = lru_cache(1024)(self.attempt)
+        for job, task, number, record in rows:
+            if not record.startswith(b"["):
+                yield decode(record, Attempt)
+            elif slot := slot_of(job, (run := decode(record, Run)).slot):
+                yield slot.of_run((job, task, number), run)
+
+    def uptimes(self, since: float, until: float) -> list[tuple[str, float, float]]:
+        """The spans in which nodes were connected, that touch this one. An open one is up to a minute behind."""
+        return self.db.rows("SELECT * FROM uptimes WHERE until > ? AND since < ?", since, until)
+
+    def finished(self, job: int, step: int, failed_only: bool) -> dict[tuple[Outcome, int], TaskSet]:
+        """The tasks whose latest attempt ended them, by outcome and by that attempt's number."""
+        wanted = "outcome = 'failed'" if failed_only else "outcome IS NOT NULL"
+        query = (
+            f"SELECT task, outcome, number FROM attempts AS a WHERE job = ? AND {wanted} AND NOT EXISTS"
+            " (SELECT 1 FROM attempts WHERE job = a.job AND task = a.task AND number > a.number) ORDER BY task"
+        )
+        groups: dict[tuple[Outcome, int], TaskSet] = {}
+        for task, outcome, number in self.db.scan(query, job):
+            groups.setdefault((outcome, number), TaskSet(step)).add(task, task)
+        return groups
+
+    def notes(self, job: int, limit: int) -> list[Note]:
+        """The latest, oldest first."""
+        query = "SELECT record FROM notes WHERE job = ? ORDER BY rowid DESC LIMIT ?"
+        return self._records(Note, query, job, limit)[::-1]
+
+    def program(self, job: int) -> tuple[bytes, bytes]:
+        """The program and its environment."""
+        query = "SELECT p.body, e.body FROM programs p JOIN environments e ON digest = environment WHERE job = ?"
+        ((program, environment),) = self.db.rows(query, job)
+        return program, environment
+
+    def lines(self, job: int, chunk: int) -> list[bytes]:
+        rows = self.db.rows("SELECT body FROM lines WHERE job = ? AND chunk = ?", job, chunk)
+        return bytes(rows[0][0]).split(b"\0") if rows else []
+
+    def calls(self, job: int, tasks: Sequence[int]) -> tuple[list[bytes], list[tuple[int, bytes]]]:
+        return calls.read_calls(self.db, job, tasks)
+
+    def answers(self, job: int, after: int) -> tuple[list[Answer], int]:
+        return calls.read_answers(self.db, job, after)
+
+    def surplus(
+        self, expired: float, recent: float, max_jobs: int, max_attempts: int, spared: Container[int]
+    ) -> dict[int, float]:
+        return forgetting.surplus(self.db, expired, recent, max_jobs, max_attempts, spared)
+
+    def forgotten(self) -> list[int]:
+        return forgetting.forgotten(self.db)
+
+    def last_cursor(self) -> int:
+        return monitoring.last_cursor(self.db)
+
+    def events_after(self, cursor: int) -> Iterator[PoolEvent]:
+        return monitoring.events_after(self.db, cursor)
+
+    def latest_events(self) -> Iterator[PoolEvent]:
+        """Newest first."""
+        return monitoring.latest_events(self.db)
+
+    def figures(self, step_s: int, node: str, times: Sequence[int]) -> dict[int, bytes]:
+        return monitoring.figures_of(self.db, step_s, node, times)
+
+    def figures_between(self, step_s: int, since: int, until: int) -> list[StoredFigures]:
+        return monitoring.figures_between(self.db, step_s, since, until)
+
+    def last_figures_at(self, step_s: int) -> int | None:
+        return monitoring.last_figures_at(self.db, step_s)
+
+    def steps(self, key: Key, after: int, limit: int) -> list[bytes]:
+        query = "SELECT record FROM steps WHERE job = ? AND task = ? AND number = ? AND step > ? ORDER BY step LIMIT ?"
+        return [record for (record,) in self.db.rows(query, *key, after, limit)]
+
+    def output(self, key: Key, stream: int) -> KeptOutput | None:
+        query = "SELECT size, tail FROM outputs WHERE job = ? AND task = ? AND number = ? AND stream = ?"
+        return next((KeptOutput(*row) for row in self.db.rows(query, *key, stream)), None)
+
+    def deeds(self, before: int, since: float, user: str | None, limit: int) -> list[Deed]:
+        """Newest first."""
+        whose, values = ("", ()) if user is None else ('"user" = ? AND', (user,))
+        query = f"SELECT id, record FROM deeds WHERE {whose} id < ? AND at >= ? ORDER BY id DESC LIMIT ?"
+        rows = self.db.rows(query, *values, before, since, limit)
+        return [msgspec.structs.replace(decode(record, Deed), id=number) for number, record in rows]

@@ -1,0 +1,91 @@
+"""Changes as the statements of one commit."""
+
+import hashlib
+from collections.abc import Mapping
+from functools import cache
+
+from rota._store import calls, forgetting, monitoring
+from rota._store.changes import LINES_PER_CHUNK, Changes
+from rota._store.codec import encode
+from rota._store.database import Batch, upsert
+
+_SETTINGS = upsert("settings", "name", "value")
+_UPTIMES = upsert("uptimes", "node since", "until")
+_ATTEMPTS = upsert("attempts", "job task number", "ended_at outcome record")
+_STEPS = upsert("steps", "job task number step", "record")
+_JOBS = (
+    "INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE"
+    " SET name = excluded.name, outcome = excluded.outcome, record = excluded.record, ended_at = excluded.ended_at"
+)
+
+
+def _keyed(table: str, column: str, records: Mapping[str, object]) -> Batch:
+    """A record that is None is deleted."""
+    if not records:
+        return []
+    return [
+        (upsert(table, column, "record"), [(key, encode(each)) for key, each in records.items() if each]),
+        (f"DELETE FROM {table} WHERE {column} = ?", [(key,) for key, each in records.items() if not each]),
+    ]
+
+
+def statements(changes: Changes) -> Batch:
+    """They are frozen, so that another thread can commit them while the records move on."""
+    facts, settings = changes.facts, dict(changes.settings)
+    if facts.next_job_id is not None:
+        settings["next_job_id"] = str(facts.next_job_id)
+    digest = cache(lambda body: hashlib.sha256(body).digest())
+    programs = changes.programs.items()
+    batch: Batch = [
+        (_SETTINGS, list(settings.items())),
+        (_UPTIMES, [(*key, until) for key, until in changes.uptimes.items()]),
+        *_keyed("tokens", "id", changes.tokens),
+        *_keyed("nodes", "name", facts.nodes),
+        *_keyed("reservations", "name", facts.reservations),
+        *_keyed("lessons", "key", facts.lessons),
+        (
+            _JOBS,
+            [(j.id, j.user, j.spec.name, j.request_key, j.outcome, encode(j), j.ended_at) for j in facts.jobs.values()],
+        ),
+        (
+            _ATTEMPTS,
+            [(*key, a.ended_at, a.outcome, encode(a)) for key, a in facts.attempts.items()],
+        ),
+        (
+            "INSERT INTO attempts VALUES (?, ?, ?, ?, 'succeeded', ?)",
+            [(*key, run.started_at + run.ran_s, encode(run)) for key, run in facts.runs.items()],
+        ),
+        *calls.statements(changes.calls, facts.answers),
+        *monitoring.statements(changes),
+        ("INSERT INTO notes VALUES (?, ?)", [(note.job, encode(note)) for note in facts.notes]),
+        (
+            "INSERT INTO environments VALUES (?, ?) ON CONFLICT DO NOTHING",
+            [(digest(body), body) for body in {p.environment for _, p in programs}],
+        ),
+        (
+            "INSERT INTO programs VALUES (?, ?, ?)",
+            [(j, digest(p.environment), p.program) for j, p in programs],
+        ),
+        (
+            "INSERT INTO lines VALUES (?, ?, ?)",
+            [
+                (job, first // LINES_PER_CHUNK, b"\0".join(p.lines[first : first + LINES_PER_CHUNK]))
+                for job, p in programs
+                for first in range(0, len(p.lines), LINES_PER_CHUNK)
+            ],
+        ),
+        (
+            "INSERT INTO outputs VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+            [(*key, stream, kept.size, kept.tail) for (key, stream), kept in changes.outputs.items()],
+        ),
+        (
+            _STEPS,
+            [(*key, step, record) for (key, step), record in changes.steps.items()],
+        ),
+        (
+            'INSERT INTO deeds (at, "user", record) VALUES (?, ?, ?)',
+            [(each.at, each.user, encode(each)) for each in changes.deeds],
+        ),
+        *forgetting.statements(changes),
+    ]
+    return [(statement, rows) for statement, rows in batch if rows]

@@ -1,0 +1,10 @@
+// Who is looking, and so which buttons they get. The server has the last word on each action.
+
+export const session = { status: null };
+
+const is = (user) => session.status.user === user;
+export const mayAct = () => session.status.role !== "viewer";
+export const isOperator = () => ["admin", "operator"].includes(session.status.role);
+export const mayTouch = (user) => mayAct() && (isOperator() || is(user));
+export const mayRead = (user) => session.status.admin || is(user);
+export const owns = (node) => mayAct() && (is(node.owner) || is(node.user));

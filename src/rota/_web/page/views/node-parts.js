@@ -1,0 +1,160 @@
+// A node's load, GPUs and notes, for its card in the overview and for its own page.
+
+import { lendingButtons } from "../actions/nodes.js";
+import { now } from "../api.js";
+import { h } from "../dom.js";
+import { counted, decimal, duration, moment, percent, size } from "../format.js";
+import { badge, joined, meter, muted, person } from "../parts.js";
+import { toJob, toNode } from "../place.js";
+
+const RECENT_S = 300;
+const SIGNS = {
+  asked: "asked for it back",
+  hours: "does not lend it at this hour",
+  input: "is at the keyboard",
+  cpu: "is using its CPUs",
+  gpu: "is using its GPU",
+};
+
+/** What a silent node last measured says nothing of it now. */
+export const loadOf = (node, part = node) => (node.silent_s === null ? part.load : null);
+export const modelOf = (card) => card.model?.replace(/^(NVIDIA |Tesla )?(GeForce )?/, "") ?? "GPU";
+
+export function terms(node) {
+  const lender = node.owner ? `${node.owner}'s` : !node.guests && `only for ${node.user}`;
+  return [counted(node.cpus, "CPU"), size(node.memory_bytes), lender].filter(Boolean).join(" · ");
+}
+
+export function notes(node, withOutsiders = true) {
+  const load = loadOf(node);
+  const until = node.reclaimed_until ? `, until ${moment(node.reclaimed_until)}` : "";
+  const outsiders = load?.outsiders?.slice(0, 3).map((each) => each.user ?? "someone");
+  return [
+    node.silent_s !== null && `Silent for ${duration(node.silent_s)}`,
+    node.silent_s === null && node.reclaimed && `${node.owner ?? node.user} ${SIGNS[node.reclaimed]}${until}`,
+    node.drain_reason !== null && `Takes no new work${node.drain_reason && `: ${node.drain_reason}`}`,
+    withOutsiders &&
+      outsiders?.length > 0 &&
+      `Outside the queue: ${outsiders.join(", ")}${node.contended ? ", competing with jobs" : ""}`,
+    load?.stalled.length > 0 && `No answer from ${load.stalled.join(", ")}`,
+    node.strangers.length > 0 && `Runs jobs that the pool does not know: ${node.strangers.join(", ")}`,
+  ].filter(Boolean);
+}
+
+const reading = (label, bar, text) => h(".reading", h("span.muted", label), bar, text ?? h("em.muted", "not measured"));
+
+export function readings(node) {
+  const load = loadOf(node);
+  const { job_cpus: jobs, foreign_cpus: outside } = load?.window ?? {};
+  const cpus =
+    jobs == null && outside == null ? null : h("span", decimal(jobs), " + ", h("span.foreign", decimal(outside)));
+  const used = load?.memory_available_bytes == null ? null : load.memory_bytes - load.memory_available_bytes;
+  const ours = used === null ? null : Math.min(load.job_memory_bytes ?? 0, used);
+  const memory = meter(
+    [
+      ["active", ours],
+      ["other", used && used - ours],
+    ],
+    load?.memory_bytes ?? node.memory_bytes,
+    node.booked_memory_bytes,
+  );
+  return [
+    reading(
+      "CPUs",
+      meter(
+        [
+          ["active", jobs],
+          ["outside", outside],
+        ],
+        wholeCpus(node),
+        node.booked_cpus,
+      ),
+      cpus,
+    ),
+    reading("Memory", memory, used === null ? null : h("span", size(used))),
+  ];
+}
+
+const wholeCpus = (node) => loadOf(node)?.usable_cpus ?? node.cpus;
+
+/** Jobs, with outside load on top. A point holds until the next, and a gap is a time with no measurement. */
+export function sparkline(node) {
+  const x = (at) => (100 * Math.max(1 - (now() - at) / RECENT_S, 0)).toFixed(1);
+  const y = (cpus) => (20 - 19 * Math.min(cpus / wholeCpus(node), 1)).toFixed(1);
+  const end = now() - (node.silent_s ?? 0);
+
+  function area(read) {
+    const steps = node.history.map((point, index) => {
+      if (point.job_cpus === null) return "";
+      return `M${x(point.at)} 20V${y(read(point))}H${x(node.history[index + 1]?.at ?? end)}V20z`;
+    });
+    return steps.join("");
+  }
+
+  const drawing = h(
+    "svg.sparkline",
+    { viewBox: "0 0 100 20", preserveAspectRatio: "none", role: "img", "aria-label": "CPU load over five minutes" },
+    h("path.outside", { d: area((point) => point.job_cpus + (point.foreign_cpus ?? 0)) }),
+    h("path.active", { d: area((point) => point.job_cpus) }),
+  );
+  return h(".reading", muted("5 min"), drawing);
+}
+
+export function gpuMeter(node, card) {
+  const { busy, foreign_busy: outside } = loadOf(node, card) ?? {};
+  return meter(
+    [
+      ["active", busy == null ? null : busy - (outside ?? 0)],
+      ["outside", outside],
+    ],
+    1,
+    card.booked,
+  );
+}
+
+export function gpuUsers(node, card, withJobs = false) {
+  const load = loadOf(node, card);
+  if (load?.lost) return badge("lost");
+  const outsiders = (load?.outsiders ?? []).map((each) => h("span.foreign", `${each.user ?? "someone"}, outside`));
+  const jobs = withJobs &&
+    card.jobs.length > 0 && [" · job ", joined(card.jobs.map((id) => h("a", { href: toJob(id) }, id)))];
+  if (card.users.length || outsiders.length) return [joined([...card.users.map(person), ...outsiders], " "), jobs];
+  return ["idle", "busy"].includes(node.state) ? badge("free") : muted("not offered");
+}
+
+function gpuLine(node, card, index) {
+  const load = loadOf(node, card);
+  const title = `GPU ${index}, ${modelOf(card)}: ${percent(load?.busy)} busy, ${size(load?.memory_used_bytes)} of ${size(card.memory_bytes)}`;
+  return h(
+    "li",
+    { title },
+    h("span.model", modelOf(card)),
+    gpuMeter(node, card),
+    h("span.users", gpuUsers(node, card)),
+  );
+}
+
+export function nodeCard(node) {
+  const holders = node.holders.map((each) =>
+    h("span", { title: `${counted(each.jobs, "job")}, ${counted(each.cpus, "CPU")}` }, person(each.user)),
+  );
+  return h(
+    "article.card.node",
+    { key: node.name, "aria-label": node.name },
+    h("header", h("h3", h("a", { href: toNode(node.name) }, node.name)), badge(node.state)),
+    h("p.caption", terms(node)),
+    readings(node),
+    sparkline(node),
+    node.cards.length > 0 &&
+      h(
+        "ul.gpus",
+        node.cards.map((card, index) => gpuLine(node, card, index)),
+      ),
+    notes(node).map((text) => h("p.note", text)),
+    h(
+      "footer",
+      h(".holders", holders.length ? holders : muted("No jobs")),
+      node.owner && lendingButtons(node, "small"),
+    ),
+  );
+}

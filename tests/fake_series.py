@@ -1,0 +1,47 @@
+"""What a runner does with a slot, for the simulated world: one task after another from a buffer."""
+
+from rota._model.records import Ending
+from rota._protocol import wire
+
+
+class Series:
+    def __init__(self, start, now):
+        self.start, self.buffer, self.reports = start, [], []
+        self.told = 0
+        self.task = self.began = None
+        self.closing, self.is_new, self.idle_since = False, True, now
+        self.hand(start.hand, now)
+
+    def hand(self, hand, now):
+        self.buffer += [(self.start.key[0], task, hand.numbers.get(task, 1)) for task in hand.tasks]
+        self.until = now + hand.for_s
+
+    def recall(self, recall):
+        """Returns whether the running task is to be stopped."""
+        wanted = range(2**31) if recall.tasks is None else recall.tasks
+        self.reports.append(wire.Returned([key[1] for key in self.buffer if key[1] in wanted]))
+        self.buffer = [key for key in self.buffer if key[1] not in wanted]
+        self.closing |= recall.close
+        return bool(recall.kill and self.task and self.task[1] in wanted)
+
+    def is_spent(self, now):
+        """With no task running."""
+        late = now > self.until and not (self.is_new and self.buffer)
+        return self.closing or late or (not self.buffer and now > self.idle_since + self.start.warm_s)
+
+    def begin(self, now):
+        self.task, self.began, self.is_new = self.buffer.pop(0), now, False
+        return self.task
+
+    def conclude(self, ending, now):
+        is_plain = ending == Ending("exited", 0)
+        self.reports.append(
+            wire.Result(self.task[1], self.began, now - self.began, ending=None if is_plain else ending)
+        )
+        self.task, self.idle_since = None, now
+        self.closing |= ending.cause == "cannot_start"
+
+    def tell(self, agent, now):
+        if self.told < len(self.reports):
+            agent.on_reports(now, self.start.key, self.told, self.reports[self.told :])
+            self.told = len(self.reports)

@@ -1,0 +1,51 @@
+"""Every released store opens whole, and its unfinished work runs."""
+
+import gzip
+import json
+import os
+import pwd
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from rota._store.schema import FORMAT
+
+from support import CHECKOUT, require
+
+FOLDER = CHECKOUT / "tests/formats"
+PASSING = {"waited_s", "reason", "reason_text", "expected_start"}
+"""These change with the time, or with the nodes that are up."""
+
+
+def assert_within(then, now, place=""):
+    if isinstance(then, dict):
+        for key in then.keys() - PASSING:
+            assert_within(then[key], now[key], f"{place}.{key}")
+    elif isinstance(then, list):
+        for each, other in zip(then, now, strict=True):
+            assert_within(each, other, place)
+    else:
+        assert then == now, place
+
+
+def test_todays_format_is_recorded():
+    assert (FOLDER / f"store-{FORMAT}.json.gz").exists(), "run tests/formats/record.py"
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("store-*.json.gz")), ids=lambda path: path.name)
+def test_a_stored_pool_opens(machine, path):
+    said, rota = json.loads(gzip.decompress(path.read_bytes())), machine()
+    require(pwd.getpwuid(os.getuid()).pw_name == said["reports"][0][1]["user"], "the account that it was recorded in")
+    rota.home.mkdir()
+    (rota.home / "policy.toml").write_text(said["policy"])
+    with closing(sqlite3.connect(rota.home / "pool.db")) as db:
+        db.executescript(said["store"])
+    rota("up", "--name", "b", "--cpus", 4)
+    for words, then in said["reports"]:
+        assert_within(then, rota.json(*words), " ".join(words))
+    assert {job: rota.run("logs", job).stdout for job in said["logs"]} == said["logs"]
+    rota("release", 5)
+    rota("wait", 5, 6)
+    assert rota("logs", 5).split() == ["2", "4", "6"]
+    assert rota("submit", "--", "true") == "7"

@@ -1,0 +1,56 @@
+"""Browser pages that notice anything amiss: an error on the console, a dialog from a script, a request elsewhere."""
+
+from axe_playwright_python.sync_playwright import Axe
+from playwright.sync_api import expect
+
+from browsers import charts_drawn
+
+PATIENCE_MS = 60_000
+expect.set_options(timeout=PATIENCE_MS)
+
+
+class Visitor:
+    def __init__(self, browser, address):
+        self.base = address.partition("#")[0]
+        self.page = page = browser.new_page(viewport={"width": 1280, "height": 900})
+        self.troubles = []
+        page.set_default_timeout(PATIENCE_MS)
+        page.on("console", lambda said: said.type in ("error", "warning") and self.troubles.append(said.text))
+        page.on("pageerror", lambda error: self.troubles.append(error.stack))
+        page.on("dialog", lambda dialog: (self.troubles.append(dialog.message), dialog.dismiss()))
+        page.on("request", lambda sent: sent.url.startswith(self.base) or self.troubles.append(sent.url))
+        page.goto(address)
+        page.wait_for_selector("main h1", state="attached")
+
+    def open(self, view):
+        self.page.goto(f"{self.base}#/{view}")
+        return self.page
+
+    def card(self, name):
+        return self.page.get_by_role("region", name=name, exact=True)
+
+    def press(self, name):
+        """In the dialog, if one is open."""
+        dialogs = self.page.get_by_role("dialog")
+        (dialogs.last if dialogs.count() else self.page).get_by_role("button", name=name, exact=True).click()
+
+    def is_told(self, text):
+        expect(self.page.locator("#toast")).to_contain_text(text)
+
+    def forgive(self, *causes):
+        """Chromium itself reports each request that fails."""
+        self.troubles[:] = [text for text in self.troubles if not any(cause in text for cause in causes)]
+
+    def check_access(self):
+        """In both themes: the light one wide, and the dark one at a phone's width, where nothing may stick out."""
+        for theme, width in (("dark", 360), ("light", 1280)):
+            self.page.emulate_media(color_scheme=theme)
+            self.page.set_viewport_size({"width": width, "height": 900})
+            charts_drawn(self.page)
+            # Or axe would fetch the style sheets and the content policy would refuse that.
+            found = Axe().run(self.page, options={"resultTypes": ["violations"], "preload": False})
+            serious = [each for each in found.response["violations"] if each["impact"] in ("serious", "critical")]
+            assert [
+                (each["id"], each["nodes"][0]["html"], each["nodes"][0]["failureSummary"]) for each in serious
+            ] == []
+            assert self.page.evaluate("document.documentElement.scrollWidth") <= width

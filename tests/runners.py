@@ -1,0 +1,149 @@
+"""Real runners and jobs, with the test in the agent's place."""
+
+import asyncio
+import json
+import os
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from msgspec.structs import replace
+
+from rota._agent.runners import Runners
+from rota._model.records import Offer
+from rota._model.resources import NOTHING
+from rota._protocol import wire
+from rota._runner import tree
+
+TREE = os.environ.get("ROTA_TEST_CGROUP")
+"""Set in the virtual machine. Anywhere else, tests leave cgroups alone."""
+NO_KEY = (0, 0, 0)
+CPUS = sorted(os.sched_getaffinity(0))
+
+
+class Node:
+    def __init__(self, folder):
+        self.folder, self.endings, self.news, self.adopted = folder, {}, [], []
+        self.reports = {}
+        self._loop, self._jobs, self._seen = None, 0, set()
+        for part in ("runners", "output"):
+            (folder / part).mkdir()
+
+    def up(self, cpus=None, **offer):
+        self._loop = asyncio.Runner()
+        offer = Offer(cpus or len(CPUS), **offer)
+        self.runners = Runners(str(self.folder), offer, self.endings.__setitem__, self.news.append, self._on_reports)
+        self._loop.run(self.runners.adopt(lambda *found: self.adopted.append(found)))
+        return self
+
+    def _on_reports(self, key, first, reports):
+        known = self.reports.setdefault(key, [])
+        assert key not in self.endings and first <= len(known)
+        known += reports[len(known) - first :]
+
+    def down(self):
+        """Jobs run on."""
+        if self._loop is not None:
+            self.until(lambda: True)
+            self._loop.close()
+            self._loop = None
+
+    def do(self, method, *arguments, **options):
+        async def call():
+            return getattr(self.runners, method)(*arguments, **options)
+
+        return self._loop.run(call())
+
+    def until(self, condition, timeout_s=60):
+        async def wait():
+            deadline = time.monotonic() + timeout_s
+            await asyncio.sleep(0)
+            while not (result := condition()):
+                assert time.monotonic() < deadline, f"the condition never came true; ended: {self.endings}"
+                await asyncio.sleep(0.03)
+            return result
+
+        return self._loop.run(wait())
+
+    def start(self, code, cpus=1, memory=0, time_s=None, grace_s=20, lease_s=None, gpus=(), program=(), **options):
+        self._jobs += 1
+        key, need = (self._jobs, 0, 1), NOTHING._replace(cpus=cpus, memory_bytes=memory * 2**20)
+        if "hand" in options:
+            key = (self._jobs, -1, 1)
+            options["hand"] = replace(options["hand"], key=key)
+        program = {
+            **dict.fromkeys(("script", "output", "error", "umask", "attached", "takes_input")),
+            "name": "job",
+            "command": ["sh", "-c", code],
+            "cwd": str(self.folder),
+            "env": {},
+            "array": key[1] < 0,
+            **dict(program),
+        }
+        start = wire.Start(key, "ann", need, gpus, time_s, grace_s, lease_s, **options)
+        self.do("start", start, "a", wire.Define(key[0], json.dumps(program).encode(), b"null"))
+        self._seen.update(path.stem for path in self.folder.glob("runners/*.slot"))
+        return key
+
+    def slot(self, code, tasks, for_s=600, numbers=(), lines=(), **options):
+        return self.start(code, hand=wire.Hand(NO_KEY, list(tasks), for_s, dict(numbers), list(lines)), **options)
+
+    def results(self, key, count=0):
+        """Waits for so many."""
+
+        def found():
+            return {each.task: each for each in self.reports.get(key, ()) if isinstance(each, wire.Result)}
+
+        self.until(lambda: len(found()) >= count)
+        return found()
+
+    def recall(self, key, tasks=None, **options):
+        def answers():
+            return [each.tasks for each in self.reports.get(key, ()) if isinstance(each, wire.Returned)]
+
+        before = len(answers())
+        self.do("recall", wire.Recall(key, tasks, **options))
+        return self.until(lambda: answers()[before:])[0]
+
+    def running(self, code, **options):
+        """Returns once the code has said `ready`."""
+        key = self.start(f"ready() {{ touch ready-$ROTA_JOB_ID; }}; {code}", **options)
+        self.until((self.folder / f"ready-{key[0]}").exists)
+        return key
+
+    def ended(self, key):
+        ending = self.until(lambda: self.endings.get(key))
+        self.do("release", key)
+        return ending
+
+    def charge(self, key):
+        return next(each for each in self.runners.charges() if each.key == key)
+
+    def processes(self, key):
+        return psutil.Process(self.charge(key).pid).children(recursive=True)
+
+    def cgroup(self, key):
+        return Path(self.until(lambda: self.charge(key).cgroup))
+
+    def is_frozen(self, key):
+        if TREE:
+            return (cgroup := self.charge(key).cgroup) and "frozen 1" in Path(cgroup, "cgroup.events").read_text()
+        with suppress(psutil.NoSuchProcess):
+            # A parent waits in the kernel for as long as a child that it has begun to spawn is stopped.
+            states = {each.status() for each in self.processes(key)} - {"zombie", "disk-sleep"}
+            return states == {"stopped"}
+        return False
+
+    def heard(self, key):
+        """Returns once the runner has obeyed every order so far."""
+        self.news.clear()
+        assert self.do("tell", key, "feed", request=1, offset=0, data="", last=False)
+        self.until(lambda: any(isinstance(each, wire.Reply) for each in self.news))
+
+    def clean_up(self):
+        self.down()
+        for runner_id in self._seen:
+            while tree.signal_tagged(runner_id, signal.SIGKILL):
+                time.sleep(0.02)

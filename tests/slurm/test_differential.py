@@ -1,0 +1,42 @@
+"""rota against what a real Slurm said. `differential.py` records that."""
+
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from rota._client.client import Client
+from rota._home.home import Home
+
+from differential import FIRST_ID, HERE, run, sections
+from linked import Slurm
+from support import eventually, require_root
+
+CASES = [(path.stem, name) for path in sorted((HERE / "cases").glob("*.sh")) for name in sections(path)]
+
+
+@pytest.fixture(scope="module")
+def environment(module_machine):
+    """Like the cluster that was recorded."""
+    require_root("bash")
+    rota = module_machine()
+    rota("up", "--no-agent")
+    rota("down")
+    with sqlite3.connect(rota.home / "pool.db") as store:
+        store.execute("REPLACE INTO settings VALUES ('next_job_id', ?)", [FIRST_ID])
+    (rota.home / "policy.toml").write_text(
+        'default_queue = "main"\n[queue.main]\n[node.default]\navailability = "allocated"\n'
+    )
+    node = (HERE / "recorded" / "jobs.txt").read_text().split("\n")[0].split()[-1]
+    rota("up", "--agent", "--name", node, "--cpus", 4, "--memory", "8G")
+    return Slurm(rota).rota.env
+
+
+@pytest.mark.parametrize(("file", "name"), CASES)
+def test_rota_says_what_slurm_said(environment, file, name):
+    with closing(Client(Home(environment["ROTA_HOME"]))) as client:
+        if left := [str(job["id"]) for job in client.get("/jobs")["jobs"]]:
+            client.post("/jobs/cancel", ids=left)
+            eventually(lambda: not client.get("/jobs")["jobs"])
+    said = run(sections(HERE / "cases" / f"{file}.sh")[name], environment)
+    assert said == sections(HERE / "recorded" / f"{file}.txt")[name]

@@ -1,0 +1,113 @@
+"""A pool in a line, for tests that feed the core events and read what it says."""
+
+from rota._core import load, nodes, passes, submit, timers
+from rota._core.explain import Outlook
+from rota._core.state import State
+from rota._model.load import Rates, Snapshot, Tenancy
+from rota._model.records import Ending, JobSpec, Offer
+from rota._model.tasks import parse_array
+from rota._protocol import wire
+from rota._rules.reading import parse_policy
+from rota._server import reasons
+
+HOUR = 3600.0
+GIB = 2**30
+
+
+class Story:
+    def __init__(self, policy="", /, now=0.0, **sizes):
+        """Each keyword is a node, with its CPUs or its whole offer. The order is by arrival unless the policy says."""
+        self.state = State(now, policy=parse_policy(policy if "order =" in policy else f'order = "arrival"\n{policy}'))
+        self.offers = {}
+        for name, size in sizes.items():
+            self.add(name, size)
+
+    def add(self, name, size, user="ann"):
+        self.offers[name] = size if isinstance(size, Offer) else Offer(size, 64 * GIB, guests=True)
+        nodes.on_join(self.state, name, user)
+        self.hello(name)
+
+    def hello(self, name, held=(), boot="boot", **more):
+        nodes.on_hello(self.state, name, wire.Hello(boot, self.offers[name], list(held), **more))
+        return self.state.take()[1][name][1:]
+
+    def submit(self, user="ann", array=None, hold=False, wait_for_node=False, name="job", **spec):
+        if "parts" in spec:
+            array, spec["cpus"] = f"0-{len(spec['parts']) - 1}", max(spec["parts"]).cpus
+        tasks, limit = parse_array(array) if array else (None, None)
+        submission = submit.Submission(JobSpec(name, array=tasks, max_running=limit, **spec), hold, wait_for_node)
+        return submit.on_submit(self.state, user, [submission], {})[0]
+
+    def starts(self):
+        """Make a pass. Returns (job, node) for each start, in order of job."""
+        passes.on_pass(self.state)
+        commands = self.state.take()[1]
+        self.said = [each for batch in commands.values() for each in batch]
+        return sorted(
+            (each.key[0], node) for node in commands for each in commands[node] if isinstance(each, wire.Start)
+        )
+
+    def started(self):
+        return [job for job, _ in self.starts()]
+
+    def told(self, kind):
+        """The jobs that the latest pass sent this command about."""
+        return sorted(each.key[0] for each in self.said if isinstance(each, kind))
+
+    def attempt(self, job):
+        return next(iter(self.state.attempts_of(job).values()))
+
+    def end(self, job, code=0, cause="exited", **figures):
+        attempt = self.attempt(job)
+        nodes.on_ended(
+            self.state,
+            attempt.node,
+            wire.Ended(attempt.key, Ending(cause, code, ran_s=self.state.now - attempt.started_at, **figures)),
+        )
+
+    def measure(self, node, **figures):
+        """Keywords are the fields of a snapshot, or of its rates."""
+        rates = Rates(**{name: figures.pop(name) for name in Rates.__struct_fields__ if name in figures})
+        load.on_measured(self.state, node, Snapshot(window=rates, **figures))
+
+    def occupy(self, node, displaced=None, **tenancy):
+        """`displaced` is how every attempt there makes way."""
+        keys = self.state.presence[node].attempts if displaced else ()
+        load.on_occupied(self.state, node, wire.Occupied(Tenancy(**tenancy), [(key, displaced) for key in keys]))
+
+    def tick(self, now):
+        """With every node heard from."""
+        self.at(now)
+        for name, presence in self.state.presence.items():
+            if presence.connected:
+                nodes.on_ping(self.state, name)
+        nodes.on_tick(self.state)
+        return self
+
+    def table(self, job):
+        return {each.node: each for each in Outlook(self.state).table(job, 50).candidates}
+
+    def scores(self, job):
+        return {node: round(sum(each.terms.values()), 4) for node, each in self.table(job).items() if each.terms}
+
+    def text(self, job):
+        return reasons.waiting_reason(self.state, Outlook(self.state), job, not job.waiting)[1]
+
+    def at(self, now):
+        self.state.now = now
+        if self.state.wake_at <= now:
+            timers.on_time(self.state)
+        return self
+
+    def refusals(self, job):
+        return Outlook(self.state).refusals(job)
+
+    def reason(self, job):
+        return reasons.waiting_reason(self.state, Outlook(self.state), job, not job.waiting)[0]
+
+    def factors(self, job):
+        Outlook(self.state).rank()
+        return self.state.order.factors(self.state.queue.entries[job.id])
+
+    def estimate(self, job):
+        return Outlook(self.state).estimate(job)

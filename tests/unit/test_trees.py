@@ -1,0 +1,119 @@
+"""Lists of files, patterns and pieces, with names and links that nobody honest would send."""
+
+import hashlib
+import json
+import os
+import random
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from rota._client.fetching import Fetched, _checked, _merged
+from rota._client.folders import Folder
+from rota._home.blobs import Blobs, Piece, pack, unpack
+from rota._home.home import Home
+from rota._model.errors import RotaError
+from rota._model.patterns import Pattern
+from rota._model.trees import Entry, Tree, parse_tree
+from rota._server import files
+
+
+def stored(blobs, data):
+    blobs.take([Piece(digest := hashlib.sha256(data).hexdigest(), len(data), 0, data)])
+    return digest
+
+
+def test_no_accepted_tree_leads_out_of_its_folder(tmp_path):
+    chance, accepted = random.Random(1), 0
+
+    def path():
+        return "/".join(
+            chance.choices(
+                ["a", "b", "..", ".", "", "é", "\udcc3\udca9"], [9, 9, 5, 1, 1, 2, 1], k=chance.randint(1, 3)
+            )
+        )
+
+    for number in range(3000):
+        entries = [Entry(path(), chance.choice(["link", "link", "folder"]), path()) for _ in range(3)]
+        try:
+            tree = parse_tree(Tree(entries, []).dump())
+        except RotaError:
+            continue
+        accepted += 1
+        (root := tmp_path / str(number) / "root").mkdir(parents=True)
+        for entry in tree.entries:
+            Folder(str(root)).put(entry)
+        assert os.listdir(root.parent) == ["root"]
+        assert all(f"{os.path.realpath(root / each.path)}/".startswith(f"{root}/") for each in tree.entries)
+    assert accepted > 50
+
+
+@pytest.mark.parametrize(
+    "entries", [3, [[]], [["a", "file", "x", 1, 0]], [["a", "fifo"]], [["a\0", "folder"]], [[1, "folder"]]]
+)
+def test_a_malformed_list_is_refused(entries):
+    with pytest.raises(RotaError):
+        parse_tree(json.dumps({"format": 1, "entries": entries}).encode())
+
+
+@pytest.mark.parametrize(
+    ("pattern", "taken", "left"),
+    [
+        ("out", ["out", "out/a/.b"], ["outer", "a/out"]),
+        ("./*.csv", ["a.csv"], ["d/a.csv", ".a.csv"]),
+        ("**/*.png", ["a.png", "d/e/a.png"], [".d/a.png", "d"]),
+        ("run[1]/", ["run1/a", "run[1]/a"], ["run2"]),
+        (".", ["a", ".b/c"], []),
+    ],
+)
+def test_patterns(pattern, taken, left):
+    assert list(filter(Pattern(pattern).matches, taken + left)) == taken
+
+
+def test_a_node_delivers_only_what_was_asked_for(tmp_path):
+    blobs, fetched = Blobs(str(tmp_path)), Fetched()
+    names = ["out/a", ".bashrc", "out/.git/hooks/x"]
+    lists = {
+        "7_1": {"": stored(blobs, Tree([Entry(name, "file", "0" * 64) for name in names], []).dump())},
+        "7_2": {"": stored(blobs, Tree([Entry("out/../../x", "file", "0" * 64)], []).dump())},
+    }
+    found = _checked(lists, blobs, [Pattern("out")], fetched)
+    assert [each.path for entries in found.values() for each in entries] == ["out/a"] and len(fetched.problems) == 3
+
+
+def test_no_tasks_file_takes_the_place_of_anothers():
+    by_task = {
+        "7_1": [Entry("a", "link", "b"), Entry("c", "file", "1")],
+        "7_2": [Entry("a/x", "file", "2"), Entry("c", "file", "3"), Entry("c.7_1", "file", "4")],
+    }
+    merged = {each.path: each.value for each in _merged(by_task, Fetched())}
+    assert merged == {"a.7_1": "b", "a/x": "2", "c.7_1.7_1": "1", "c.7_2": "3", "c.7_1": "4"}
+
+
+def test_pieces_may_repeat_and_a_wrong_one_is_never_kept(tmp_path):
+    blobs, data = Blobs(str(tmp_path), durable=True), b"0123456789"
+    digest = hashlib.sha256(data).hexdigest()
+    for pieces in ([Piece(digest, 10, 4, data[4:])], [Piece(digest, 10, 0, b"wrong"), Piece(digest, 10, 5, data[5:])]):
+        with pytest.raises(RotaError):
+            blobs.take(pieces)
+        assert blobs.missing([digest]) == {digest: 0}
+    blobs.take(unpack(pack(Piece(digest, 10, at, data[at : at + 4]) for at in (0, 0, 2))))
+    assert blobs.missing([digest]) == {digest: 6}
+    blobs.take([Piece(digest, 10, 6, data[6:])])
+    assert (tmp_path / digest).read_bytes() == data and os.listdir(tmp_path) == [digest]
+    with pytest.raises(RotaError):
+        unpack(pack([Piece(digest, 10, 0, data)])[:-1])
+
+
+def test_old_sent_files_go_unless_a_job_still_needs_them(tmp_path):
+    blobs, results = Blobs(f"{tmp_path}/files/sent/ann"), Blobs(f"{tmp_path}/files/results/1")
+    needed, old, result = stored(blobs, b"needed"), stored(blobs, b"old"), stored(results, b"result")
+    tree = stored(blobs, Tree([Entry("a", "file", needed, 6)], []).dump())
+    for path in (*map(blobs.path, (needed, old, tree)), results.path(result)):
+        os.utime(path, (0, time.time() - 31 * 86_400))
+    new = stored(blobs, b"new")
+    store = SimpleNamespace(program=lambda _: [json.dumps({"scratch": {"tree": tree}})])
+    store.db = SimpleNamespace(is_shared=False)
+    files.sweep(SimpleNamespace(home=Home(str(tmp_path)), ledger=SimpleNamespace(store=store)), {2: "ann"})
+    assert set(os.listdir(blobs.folder)) == {needed, tree, new} and os.listdir(results.folder) == [result]
