@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+import socket
 import sys
 from collections import Counter
 from contextlib import closing
@@ -183,6 +184,8 @@ def test_mistakes_with_a_store_change_nothing(pair, machine, postgresql):
     with psycopg.connect(pair.url, autocommit=True) as db:
         db.execute("CREATE DATABASE latin ENCODING LATIN1 TEMPLATE template0")
     assert "UTF8" in other.refused("up", "--store", f"{pair.url}&dbname=latin")
-    assert "Cannot listen" in other.refused("up", "--listen", "192.0.2.1:7000", "--store", postgresql.new_url())
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        assert "Cannot listen" in other.refused("up", "--listen", address, "--store", postgresql.new_url())
     assert other.state(job) == "held" and (other.home / "pool.db").exists()
     assert "--listen" in machine("portless").refused("up", "--no-agent", "--store", pair.url)

@@ -61,6 +61,14 @@ def nothing_amiss(lab):
     assert troubles == []
 
 
+@pytest.mark.parametrize("host", ["localhost", "127.0.0.2"])
+def test_the_browser_reaches_no_host_but_the_pages(lab, browser, host):
+    """By a fetch: after a page that fails so, Chromium asks public name servers whether the network is up."""
+    with browser.new_page() as page, page.expect_event("requestfailed") as failed:
+        page.evaluate("url => fetch(url).catch(() => {})", lab.anns.base.replace("127.0.0.1", host))
+    assert failed.value.failure == "net::ERR_NAME_NOT_RESOLVED"
+
+
 def test_a_new_pool_teaches_the_next_command(lab):
     for view, command in (("jobs", "rota submit"), ("timeline", "rota reserve"), ("usage", "rota run")):
         expect(lab.anns.open(view).locator(".empty code")).to_contain_text(command)
