@@ -186,18 +186,20 @@ def test_only_the_home_pool_pushes_and_its_jobs_displace_tasks(shared, tmp_path)
 
 
 def test_a_home_with_its_own_pool_joins_another_and_leaves_it(trio, machine):
-    other, own = trio[1], machine()
-    own("up", "--name", "own", "--cpus", 4, "--owner", "root", "--guests", "--buffer-min", "1m")
+    """The owner's account is an idle one, or other tests' terminals and load would reclaim the machine."""
+    other, own, namesake = trio[1], machine(), machine("namesake")
+    namesake("login", other("invite", "--user", "bin"))
+    own("up", "--name", "own", "--cpus", 4, "--owner", "bin", "--guests", "--buffer-min", "1m")
     mine = own.sh(until_exists("go"))
     own.reaches(mine, "running")
-    pid, token = own.pid("agent"), other("invite")
+    pid, token = own.pid("agent"), namesake("invite")
     own("join", token, "--pool", "lab", "--light")
     assert "already in the pool" in own.refused("join", token)
     node = next(each for each in other.json("nodes") if each["name"] == "own")
     assert (node["guests"], node["tasks_only"], node["owner"], node["jobs"]) == (False, True, "its owner", 0)
     assert own.json("pools")["settings"]["buffer_min_s"] == 60
 
-    task = other.sh("sleep 1000", "--array", "1-2", "--host", "own")
+    task = namesake.sh("sleep 1000", "--array", "1-2", "--host", "own")
     eventually(lambda: pools_of(own)["lab"]["running"] == 1)
     own("reclaim")
     other.reaches(f"{task}_1", "suspended")
