@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 
 import pytest
@@ -6,6 +7,13 @@ import pytest
 import postgres
 from runners import TREE, Node
 from support import Machine, require_root
+
+
+def pytest_configure():
+    """`nohup` and `&` leave signals ignored. Children inherit that, but not a handler that does nothing."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(scope="session")

@@ -361,7 +361,7 @@ def test_a_step_runs_a_script_where_it_lies(rota):
 
 def test_a_job_is_detached_and_attached_again(rota):
     job = rota("run", "--detach", *TWO_NODES, "--stdin", 1, "--", "sh", "-c", "cat; exit $((ROTA_RANK * 6))")
-    first = rota.spawn("attach", job, stdin=subprocess.PIPE, preexec_fn=lambda: signal.signal(3, signal.SIG_DFL))
+    first = rota.spawn("attach", job, stdin=subprocess.PIPE)
     first.stdin.write("one\n")
     first.stdin.flush()
     assert first.stdout.readline() == "one\n"
