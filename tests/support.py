@@ -20,10 +20,12 @@ CHECKOUT = Path(__file__).parent.parent
 
 
 def eventually(condition, timeout_s=60, every_s=0.03):
-    deadline = time.monotonic() + timeout_s
+    """A long wait asks less often: most conditions run a command, which would keep a core from other tests."""
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(every_s)
+        waited_s = time.monotonic() - began
+        assert waited_s < timeout_s, "the condition never came true"
+        time.sleep(max(every_s, min(waited_s / 10, 1)))
     return result
 
 

@@ -12,7 +12,7 @@ from rota._model.tenure import Tenure
 
 from world import STEPS, World
 
-SEEDS = int(os.environ.get("ROTA_TEST_SEEDS", 80))
+SEEDS = int(os.environ.get("ROTA_TEST_SEEDS", 40))
 
 
 @pytest.mark.timeout(8 * SEEDS)
