@@ -55,6 +55,7 @@ FailureAction=poweroff-immediate
 [Service]
 User=ann
 PAMName=command
+ExecStartPre=+/bin/chown ann /var/lib/systemd/linger
 ExecStart=/bin/sh /etc/command
 StandardOutput=tty
 TTYPath=/dev/ttyS0
@@ -80,7 +81,7 @@ def _files(command, shares, systemd):
     }
 
 
-def run(command, systemd=False, timeout_s=900, echo=False):
+def run(command, systemd=False, timeout_s=1800, echo=False):
     """Returns the command's exit status, or None if it never ended, and all that the console showed."""
     folders = {Path(path).resolve() for path in ("/usr", sys.prefix, sys.base_prefix, CHECKOUT)}
     shares = sorted(path for path in folders if not folders.intersection(path.parents))

@@ -21,7 +21,8 @@ def test_up_gets_a_scope_in_which_jobs_are_limited_frozen_and_killed(machine):
     assert "user@1000.service" in first.parts
 
     shown = rota.ended(rota.sh("head -c 200M /dev/zero | tail; sleep 600", "--memory", "80M"))
-    assert shown["cause"] == "memory_limit" and "try --memory 120M" in shown["message"]
+    assert shown["cause"] == "memory_limit"
+    assert shown["message"].endswith(("try --memory 120M", "try --memory 130M"))  # Shared pages may add to the peak.
 
     job = rota.sh(f"{until_exists('go')}; head -c 200M /dev/zero | tail", "--memory", "80M")
     [cgroup] = eventually(lambda: list(first.glob(f"job-{job}_*")))
@@ -66,7 +67,7 @@ def test_a_service_comes_back_by_itself_around_its_jobs(machine, tmp_path):
     rota("up")
     job = rota.sh(until_exists("go"))
     rota.reaches(job, "running")
-    assert "enable-linger" in rota.run("service", "install").stderr
+    assert "enable-linger" not in rota.run("service", "install").stderr
     for daemon in ("agent", "server"):
         rota.kill(daemon)
         eventually(lambda: rota.json("status")["agent"]["connected"] and rota.json("status")["pool"], 300)
@@ -77,3 +78,17 @@ def test_a_service_comes_back_by_itself_around_its_jobs(machine, tmp_path):
     assert len(rota.ended(job)["attempts"]) == 1
     rota("service", "remove")
     assert rota.pid("server") is None and rota.pid("agent") is None
+
+
+def test_a_service_that_would_end_at_logout_is_warned_of(machine):
+    rota, lingering = machine(ROTA_CGROUP=""), Path("/var/lib/systemd/linger/ann")
+    rota.run("up")
+    rota("up")
+    lingering.unlink()
+    try:
+        assert "loginctl enable-linger ann" in rota.run("service", "install").stderr
+        assert "logout" in [each["check"] for each in rota.json("doctor")]
+    finally:
+        lingering.touch()
+    assert "logout" not in [each["check"] for each in rota.json("doctor")]
+    rota("service", "remove")
