@@ -61,9 +61,7 @@ def test_a_retry_gets_the_same_input(rota):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_interrupting_run_cancels_the_job(rota, number):
-    process = rota.spawn(
-        "run", "--", "sh", "-c", "echo $ROTA_JOB_ID; sleep 600", preexec_fn=lambda: signal.signal(2, 0)
-    )
+    process = rota.spawn("run", "--", "sh", "-c", "echo $ROTA_JOB_ID; sleep 600")
     job = process.stdout.readline().strip()
     process.send_signal(number)
     process.communicate()
