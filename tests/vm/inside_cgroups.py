@@ -1,6 +1,5 @@
 """Runs only in the virtual machine, in a tree that was delegated by hand."""
 
-import re
 import sys
 from pathlib import Path
 
@@ -22,8 +21,7 @@ def test_the_kernel_limits_memory_with_no_escape_into_swap(node):
     cgroup = node.cgroup(key)
     (node.folder / "go").touch()
     ending = node.ended(key)
-    said = r"ran out of memory on a: it reached 2[01](\.\d)?M, and its limit is 20M; try --memory [34]0M"
-    assert re.fullmatch(said, ending.message)  # Shared pages may add to the peak.
+    assert ending.message == "ran out of memory on a: it reached 20M, and its limit is 20M; try --memory 30M"
     assert not cgroup.exists()
 
 
